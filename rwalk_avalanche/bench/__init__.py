@@ -1,0 +1,1 @@
+"""``rwalk-bench``. The command line is public; these modules are not."""
