@@ -25,7 +25,11 @@ SETUPS = {
     "resnet18": ((3, 32, 32), 100, 10, 8),
     "100m": ((2048,), 100, 10, 2),
 }
-CONTENDERS = {"plain": list, "built-in": lambda: [BuiltIn()], "ours": lambda: [RWalkPlugin()]}
+CONTENDERS = {
+    "plain": list,
+    "built-in": lambda: [BuiltIn()],
+    "ours": lambda: [RWalkPlugin()],
+}
 
 
 class InMemory(Naive):

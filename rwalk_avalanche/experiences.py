@@ -55,6 +55,11 @@ def count_part(experience: Any, parts_done: int) -> int:
     return parts_done + 1 if continues else 1
 
 
+def stream_length(stream: Any) -> int:
+    """The length of the stream that this one may be a slice of, or 0 if unknown."""
+    return stream._full_length() if hasattr(stream, "_full_length") else 0
+
+
 def task_labels(data: Any) -> list[int]:
     """Each sample's task label, or zeros if the dataset has none."""
     return [int(t) for t in getattr(data, "targets_task_labels", [0] * len(data))]

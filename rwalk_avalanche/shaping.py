@@ -14,9 +14,11 @@ from .ordering import OrderFreePlugin
 from .parameters import is_multi_task
 
 
-def head_of(strategy: Any) -> Tensor | int:
-    """The head of each sample in the batch: its task label, or 0 for a single head."""
-    return strategy.mb_task_id if is_multi_task(strategy.model) else 0
+def head_of(strategy: Any, rows: Tensor) -> Tensor | int:
+    """Each sample's row in a :func:`table`: its task label, or 0 for a single head."""
+    if not is_multi_task(strategy.model):
+        return 0
+    return strategy.mb_task_id.clamp(max=len(rows) - 1)
 
 
 def by_head(classes: Iterable[Pair], model: nn.Module) -> list[Pair]:
@@ -26,13 +28,21 @@ def by_head(classes: Iterable[Pair], model: nn.Module) -> list[Pair]:
 
 
 def table(values: dict[Pair, Any], fill: Any, logits: Tensor) -> Tensor:
-    """``values`` as a matrix with a column for each logit, on the logits' device."""
-    rows = 1 + max((row for row, _ in values), default=0)
-    result = torch.full((rows, logits.shape[1]), fill)
+    """``values`` as a matrix with a column for each logit, on the logits' device.
+
+    A last row of ``fill`` stands for the heads that ``values`` does not know.
+    """
+    rows = 2 + max((row for row, _ in values), default=0)
+    dtype = _precise(logits) if isinstance(fill, float) else None
+    result = torch.full((rows, logits.shape[1]), fill, dtype=dtype)
     for (row, label), value in values.items():
         if label < logits.shape[1]:
             result[row, label] = value
     return result.to(logits.device, non_blocking=True)
+
+
+def _precise(logits: Tensor) -> torch.dtype:
+    return torch.promote_types(logits.dtype, torch.float32)
 
 
 def is_cross_entropy(criterion: Any) -> bool:
@@ -101,7 +111,7 @@ def _shapers(strategy: Any) -> list[LossShaper]:
 
 def logit_offset(strategy: Any, logits: Tensor, y: Tensor) -> Tensor:
     """All that the strategy's plugins add to these logits in the training loss."""
-    total = torch.zeros_like(logits, dtype=torch.float32)
+    total = torch.zeros_like(logits, dtype=_precise(logits))
     for shaper in _shapers(strategy):
         offset = shaper._offset(strategy, logits, y)
         if offset is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Sequence
 
+from avalanche.models import MultiHeadClassifier, MultiTaskModule
 from torch import Tensor, nn
 from torchvision.models import resnet18
 
@@ -19,6 +20,18 @@ class Network(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.classifier(self.features(x))
+
+
+class TaskHeads(MultiTaskModule):
+    """The features of ``network`` under a head for each task label."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.features = network.features
+        self.classifier = MultiHeadClassifier(network.classifier.in_features)
+
+    def forward(self, x: Tensor, task_labels: Tensor) -> Tensor:
+        return self.classifier(self.features(x), task_labels)
 
 
 def _block(inputs: int, outputs: int) -> list[nn.Module]:

@@ -1,0 +1,142 @@
+"""The command line's flags. Nothing heavy is imported here."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from pathlib import Path
+from typing import Any, Callable
+
+from .. import __version__
+from .config import METHODS
+
+# The flags that go into a configuration as they are, where given.
+SETTINGS = (
+    "class_order_seed validation recipe device bf16 steps batch_size lr schedule "
+    "augment strength alpha delta_t fisher selection mixing"
+).split()
+
+
+def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        value = kind(text)
+        if not (low <= value <= high and math.isfinite(value)):
+            bounds = f">= {low}" if high == math.inf else f"in [{low}, {high}]"
+            raise argparse.ArgumentTypeError(f"must be {bounds}, got {text}")
+        return value
+
+    parse.__name__ = kind.__name__  # argparse puts it in its message
+    return parse
+
+
+_COUNT, _POSITIVE, _SEED = _number(int, 0), _number(int, 1), _number(int, 0, 2**32 - 1)
+_HEADS = ("single", "multi")
+
+
+def _shared_flags() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(add_help=False)
+    add = parser.add_argument_group("data").add_argument
+    add(
+        "--dataset",
+        default="digits",
+        help="digits (default), mnist, cifar100, an .npz file with x_train, y_train, "
+        "x_test and y_test, or a folder with train/ and test/; at most 2**30 values",
+    )
+    add(
+        "--data-root",
+        type=Path,
+        default=Path("~/.avalanche/data"),
+        metavar="DIR",
+        help="where mnist and cifar100 are, or are downloaded to (%(default)s)",
+    )
+    add("--tasks", type=_POSITIVE, metavar="N", help="tasks to split the classes into")
+    add("--class-order-seed", type=_SEED, metavar="N", help="shuffle the classes")
+    add(
+        "--validation",
+        action="store_true",
+        help="test on a held-out tenth of the training data, to choose settings",
+    )
+
+    add = parser.add_argument_group("settings (by default, the recipe's)").add_argument
+    add("--recipe", choices=("tuned", "paper"), default="tuned", help="default: tuned")
+    add("--model", choices=("mlp", "cnn", "resnet18"), help="cnn for colour, else mlp")
+    add(
+        "--lambda",
+        dest="strength",
+        type=_number(float, 0),
+        metavar="X",
+        help="weight of the penalty",
+    )
+    add("--alpha", type=_number(float, 0, 1), metavar="X", help="the Fisher's rate")
+    add("--delta-t", type=_POSITIVE, metavar="N", help="steps in a window")
+    add("--fisher", choices=("online", "empirical", "exact"))
+    add("--selection", choices=("mof", "uniform", "entropy", "plane"))
+    add("--mixing", choices=("logit-adjusted", "weighted", "pooled"))
+    add("--steps", type=_POSITIVE, metavar="N", help="steps a task")
+    add("--batch-size", type=_POSITIVE, metavar="N")
+    add("--lr", type=_number(float, 0), metavar="X", help="Adam's learning rate")
+    add("--schedule", choices=("constant", "cosine"))
+    add("--augment", choices=("none", "shift", "shift-flip", "warp"))
+
+    add = parser.add_argument_group("running").add_argument
+    add("--seeds", type=_SEED, nargs="+", default=[0], metavar="N", help="default: 0")
+    add(
+        "--out",
+        type=Path,
+        default=Path("results"),
+        metavar="DIR",
+        help="folder of result files; finished runs in it are reused (%(default)s)",
+    )
+    add("--jobs", type=_POSITIVE, default=1, metavar="N", help="runs at a time")
+    add("--device", default="cpu", help="cpu (default), cuda, cuda:1, ...")
+    add("--bf16", action="store_true", help="autocast; slow without hardware support")
+    add(
+        "--intransigence",
+        choices=("last", "all"),
+        default="last",
+        help="train a joint reference model for the last task (default) or for each",
+    )
+    add(
+        "--no-intransigence",
+        dest="intransigence",
+        action="store_const",
+        const=None,
+        help="train no reference model",
+    )
+    return parser
+
+
+def make_parser() -> argparse.ArgumentParser:
+    """The parser of ``rwalk-bench``."""
+    parser = argparse.ArgumentParser(
+        prog="rwalk-bench", description="Compare RWalk with other continual learners."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, text: str, *parents: Any) -> Callable[..., Any]:
+        # An abbreviation would stop working when a later release adds a flag.
+        return commands.add_parser(
+            name, help=text, description=text, parents=parents, allow_abbrev=False
+        ).add_argument
+
+    add = command("run", "train one method, for each seed", _shared_flags())
+    add("--method", choices=METHODS, default="rwalk", help="default: rwalk")
+    add("--head", choices=_HEADS, help="default: single with exemplars, else multi")
+    add("--exemplars", type=_COUNT, metavar="M", help="stored samples a class")
+
+    add = command("compare", "train a grid, by default the paper's", _shared_flags())
+    add("--methods", choices=METHODS, nargs="+", default=list(METHODS))
+    add("--heads", choices=_HEADS, nargs="+")
+    add(
+        "--exemplars",
+        type=_COUNT,
+        nargs="+",
+        metavar="M",
+        help="stored samples a class; default: 0, and the paper's for single-head",
+    )
+
+    add = command("report", "write tables and figures from a folder of results")
+    add("folder", type=Path, metavar="DIR")
+    add("--out", type=Path, metavar="DIR", help="default: DIR/report")
+    return parser

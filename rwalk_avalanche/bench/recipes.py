@@ -1,0 +1,102 @@
+"""The default settings of each row: the paper's, and those tuned on validation data."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+from .config import Config
+
+# A row's protocol is "multi" or "single" without exemplars, and "replay" with them.
+
+_COMMON = {
+    "batch_size": 64,
+    "lr": 1e-3,
+    "schedule": "constant",
+    "augment": "none",
+    "alpha": 0.9,
+    "delta_t": 10,
+    "fisher": "online",
+    "selection": "mof",
+}
+
+_PAPER: dict[str, dict[str, Any]] = {
+    "mnist": {"steps": 1000},
+    "cifar100": {"steps": 2000, "delta_t": 50},
+    "other": {"steps": 200},
+}
+_PAPER_LAMBDA = {
+    "mnist": {"ewc": 75000, "pi": 0.1, "rwalk": 1000},
+    "cifar100": {"ewc": 3e6, "pi": 10, "rwalk": 1000},
+}
+_PAPER_LAMBDA_WITH_EXEMPLARS = {"cifar100": {"ewc": 1.5e6, "rwalk": 500}}
+
+# For the joint reference and each row, unless the row says otherwise below.
+_TUNED: dict[str, dict[str, Any]] = {
+    "mnist": {"schedule": "cosine", "augment": "shift"},
+    "cifar100": {"schedule": "cosine", "augment": "shift-flip"},
+    "other": {"schedule": "cosine"},
+}
+
+# By protocol and method. benchmarks/tune.py chose those of MNIST, and those of digits,
+# which serve for any other data.
+_TUNED_ROWS: dict[str, dict[str, dict[str, dict[str, Any]]]] = {
+    "mnist": {},
+    "cifar100": {
+        "multi": {"rwalk": {"strength": 100}},
+        "replay": {"rwalk": {"strength": 1}},
+    },
+    "other": {},
+}
+
+_WINDOWED = ("strength", "alpha", "delta_t")
+_OWN_SETTINGS = {
+    "ewc": (*_WINDOWED, "fisher"),
+    "rwalk": (*_WINDOWED, "fisher"),
+    "builtin": _WINDOWED,
+    "pi": ("strength",),
+}
+
+
+def default_exemplars(dataset: str) -> int:
+    """The paper's budget for a class."""
+    return 25 if dataset == "cifar100" else 10
+
+
+def make_config(
+    options: Mapping[str, Any], method: str, head: str, exemplars: int, seed: int
+) -> Config:
+    """The recipe's settings for one row, under the ``options`` that are not None.
+
+    :param method: one of ``METHODS``, or ``"joint"`` for the reference model.
+    """
+    family = options["dataset"] if options["dataset"] in _PAPER else "other"
+    # The built-in is a drop-in peer, and iCaRL-hb1 is iCaRL predicting in another way.
+    kin = {"builtin": "rwalk", "icarl-hb1": "icarl"}.get(method, method)
+    strengths = {
+        **_PAPER_LAMBDA.get(family, _PAPER_LAMBDA["mnist"]),
+        **(_PAPER_LAMBDA_WITH_EXEMPLARS.get(family, {}) if exemplars else {}),
+    }
+    settings = {
+        **_COMMON,
+        **_PAPER[family],
+        "strength": strengths.get(kin),
+        "mixing": "weighted",
+    }
+    if options["recipe"] == "tuned":
+        rows = _TUNED_ROWS[family].get("replay" if exemplars else head, {})
+        settings.update(_TUNED[family], mixing="logit-adjusted")
+        settings.update(rows.get(method, rows.get(kin, {})))
+    settings.update({k: v for k, v in options.items() if v is not None})
+    for key in "strength", "alpha", "delta_t", "fisher":
+        if key not in _OWN_SETTINGS.get(method, ()):
+            settings[key] = None
+    if settings["strength"] is not None:
+        settings["strength"] = float(settings["strength"])
+    if kin == "icarl":
+        if head != "single" or not exemplars:
+            raise ValueError(f"{method} needs --head single and --exemplars above 0")
+        settings["mixing"] = "pooled"
+    if not exemplars:
+        settings["selection"] = settings["mixing"] = None
+    settings.update(method=method, head=head, exemplars=exemplars, seed=seed)
+    return Config(**{"class_order_seed": None, **settings})

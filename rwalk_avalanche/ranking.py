@@ -1,0 +1,54 @@
+"""The mathematics of the selection rules. Torch only."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def entropy(logits: Tensor) -> Tensor:
+    """The entropy of each row's softmax. A logit of −inf takes no part."""
+    return torch.special.entr(logits.double().softmax(1)).sum(1)
+
+
+def plane_distance(features: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    """d = φ(x)ᵀw_y for each sample."""
+    return (features.double() * weight[labels].double()).sum(1)
+
+
+def inverse_distance(distances: Tensor) -> Tensor:
+    """1/d, and infinity at or beyond the boundary, where d ≤ 0."""
+    return torch.where(distances > 0, 1 / distances, torch.inf)
+
+
+def sampled_order(weights: Tensor, generator: torch.Generator | None) -> Tensor:
+    """The order in which draws without replacement, with odds ∝ ``weights``, come.
+
+    Each sample waits an exponential time of rate w. Infinite weights come first and
+    zero weights last, each in random order.
+    """
+    shuffle = torch.randperm(len(weights), generator=generator)
+    waits = torch.empty(len(weights), dtype=torch.float64)
+    waits.exponential_(generator=generator).div_(weights.cpu()[shuffle].abs())
+    return shuffle[waits.argsort(stable=True)]
+
+
+def mean_of_features(features: Tensor, count: int) -> list[int]:
+    """The first ``count`` greedy picks that keep their mean closest to the class's.
+
+    With unit-length features φ of mean μ, pick k minimises |Σ picked + φ − kμ|², or
+    equally |φ|² − 2φᵀ(kμ − Σ picked). That is one matrix-vector product a pick.
+    """
+    unit = F.normalize(features.double(), dim=1)
+    mean = unit.mean(0)
+    lengths = unit.square().sum(1)  # 1, or 0 for an all-zero feature
+    owed = torch.zeros_like(mean)
+    picks = []
+    for _ in range(min(count, len(unit))):
+        owed += mean
+        pick = int(torch.addmv(lengths, unit, owed, alpha=-2).argmin())
+        owed -= unit[pick]
+        lengths[pick] = torch.inf
+        picks.append(pick)
+    return picks
