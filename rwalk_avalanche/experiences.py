@@ -35,7 +35,7 @@ def tasks_in_training(strategy: Any) -> Sequence[Any]:
 def identity(experience: Any) -> list[int]:
     """Position and size of the experience's task, which tell it from its neighbours."""
     task = whole_task(experience)
-    return [task.current_experience, len(task.dataset)]
+    return [task._current_experience, len(task.dataset)]  # None outside a stream
 
 
 def ends_task(experience: Any, parts_done: int) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 import torch
 from avalanche.distributed import DistributedHelper
@@ -84,12 +84,15 @@ def _batch_squares(
         p = (logits + offset).softmax(1)
     # ∇ log p(c | x) is the logits' gradient along onehot(c) − p. Scaled by √w, its
     # square needs no weight.
-    eye = torch.eye(p.shape[1], device=p.device, dtype=p.dtype)
+    classes = torch.arange(p.shape[1], device=p.device)
+    directions: Iterator[Tensor]
     if exact:
         possible = p.ne(0).any(0).nonzero().flatten().tolist()
-        directions = (p[:, c, None].sqrt() * (eye[c] - p) for c in possible)
+        directions = (
+            p[:, c, None].sqrt() * ((classes == c).float() - p) for c in possible
+        )
     else:
-        directions = (eye[y] - p for _ in range(1))
+        directions = iter([(classes == y[:, None]).float() - p])
     forward = _OneSample(strategy, task)
     looped = any(
         isinstance(m, nn.RNNBase) or getattr(m, "sparse", False) is True
@@ -192,9 +195,9 @@ class _Survey(TorchFunctionMode):
             self.uses.update(self._names[i] for i in ids if i in self._names)
         if func is F.linear and len(args) > 1 and id(args[1]) in self._names:
             row, weight = args[:2]
-            if weight.ndim == 2 and row.numel() == weight.shape[1]:
-                if not weight.is_complex():
-                    self.linear[self._names[id(weight)]] = torch.zeros_like(result)
+            real_matrix = weight.ndim == 2 and not weight.is_complex()
+            if real_matrix and row.numel() == weight.shape[1]:
+                self.linear[self._names[id(weight)]] = torch.zeros_like(result)
         return result
 
 

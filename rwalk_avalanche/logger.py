@@ -28,7 +28,8 @@ class TidyCSVLogger(BaseLogger):
 
         from avalanche.training.plugins import EvaluationPlugin
 
-        evaluator = EvaluationPlugin(rwalk_metrics(), loggers=[TidyCSVLogger("log.csv")])
+        logger = TidyCSVLogger("log.csv")
+        evaluator = EvaluationPlugin(rwalk_metrics(), loggers=[logger])
         strategy = make_strategy(evaluator=evaluator)
         strategy.train(benchmark.train_stream[0])
         strategy.eval(benchmark.test_stream)

@@ -20,7 +20,10 @@ class MissingEntryError(ValueError):
 
 
 def _fraction(row: Any, index: int, what: str) -> float:
-    value = row[index] if index < len(row) else None
+    try:
+        value = row[index] if index < len(row) else None
+    except TypeError:
+        raise ValueError(f"{what} needs a list of rows, and got {row!r}") from None
     try:
         number = math.nan if value is None else float(value)
     except (TypeError, ValueError):

@@ -91,7 +91,7 @@ class RWalkMetrics(PluginMetric):
         self._history = History()
         self._warned: set[tuple[str, str]] = set()
         self._emitted: set[str] = set()
-        self._streams: list[str] = []  # of the evaluation under way
+        self._streams: dict[str, bool] = {}  # of this evaluation: is it usable?
         self._tally: Tally | None = None
 
     def matrix(self, stream: str = "test") -> list[list[float | None]]:
@@ -114,7 +114,7 @@ class RWalkMetrics(PluginMetric):
         check_stamp(state, "rwalk_metrics")
         if state["head"] != self._head:
             raise ValueError(
-                f"the state was measured with head={state['head']!r}, not {self._head!r}"
+                f"the state is for head={state['head']!r}, not {self._head!r}"
             )
         self._history.load(state)
 
@@ -147,7 +147,7 @@ class RWalkMetrics(PluginMetric):
     # ------------------------------------------------------------------ evaluation
 
     def before_eval(self, strategy: Any) -> None:
-        self._streams, self._tally = [], None
+        self._streams, self._tally = {}, None
 
     def before_eval_exp(self, strategy: Any) -> None:
         history, experience = self._history, strategy.experience
@@ -158,9 +158,10 @@ class RWalkMetrics(PluginMetric):
         if cause:
             topic = "" if history.obstacle else stream
             self._warn("matrix", topic, f"no values for stream {stream!r}: {cause}")
+            self._streams[stream] = False
             return
-        if history.tasks and stream not in self._streams:
-            self._streams.append(stream)
+        if history.tasks:
+            self._streams.setdefault(stream, True)
         if j:
             classes = candidates(history, j, self._head, strategy.model)
             self._tally = Tally(strategy, classes)
@@ -193,8 +194,8 @@ class RWalkMetrics(PluginMetric):
 
     def after_eval(self, strategy: Any) -> list[MetricValue]:
         values = {}
-        for stream in self._streams:
-            values.update(self._values(stream))
+        for stream, usable in self._streams.items():
+            values.update(self._values(stream) if usable else {})
         # eval() returns every name's last value, even that of an earlier task.
         k = len(self._history.tasks)
         for name in self._emitted - set(values):

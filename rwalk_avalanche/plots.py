@@ -212,10 +212,10 @@ def plot_plane(runs: Any, reference: Sequence[float | None] | None = None) -> Fi
         points.append(point)
         axes.plot(*point, linestyle="", markersize=8, **_style(index))
     _legend(figure, list(axes.lines), list(series))
-    for limit, values in zip((axes.set_xlim, axes.set_ylim), zip(*points)):
+    for limits, values in zip(("xlim", "ylim"), zip(*points)):
         low, high = min(0, *values), max(0, *values)
         margin = 0.2 * max(high - low, 0.01)
-        limit(low - margin, high + margin)
+        axes.set(**{limits: (low - margin, high + margin)})
     axes.axhline(0, color="grey", linewidth=0.8, zorder=0)
     axes.axvline(0, color="grey", linewidth=0.8, zorder=0)
     for x, side, backward in (0.01, "left", "PBT"), (0.99, "right", "NBT"):

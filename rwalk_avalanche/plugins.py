@@ -132,7 +132,7 @@ class RWalkPlugin(_FisherRegulariser):
 
     @property
     def score(self) -> dict[str, Tensor]:
-        """A copy of S by parameter name. In a task, it has the s of finished windows."""
+        """A copy of S by parameter name. Within a task, it has the s so far."""
         return self._state.buffers.export("score")
 
     # S ← ½(S + s) is done as the task runs, which saves a buffer for s.

@@ -29,7 +29,7 @@ def reference_accuracies(
     seed: int = 0,
     progress: bool = True,
 ) -> list[float | None]:
-    """a*_k for each k: the accuracy on task k of a model trained on tasks 1 to k at once.
+    """Each a*_k: the accuracy on task k of a model trained on tasks 1 to k at once.
 
     The caller's random state is as before afterwards.
 

@@ -259,4 +259,4 @@ class Regulariser(OrderFreePlugin):
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         self.load_state_dict(pickled.pop("_saved"))
-        vars(self).update(pickled)
+        self.__dict__.update(pickled)

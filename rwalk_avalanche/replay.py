@@ -13,7 +13,7 @@ from avalanche.benchmarks.utils.data_loader import (
 )
 from torch import Tensor
 
-from .checks import check_choice, check_stamp, stamp
+from .checks import check_choice, check_count, check_stamp, stamp
 from .experiences import Pair, count_part, ends_task, pairs, whole_task
 from .shaping import (
     LossShaper,
@@ -34,8 +34,8 @@ class ExemplarReplayPlugin(LossShaper):
     With n_c samples of class c in the pool, ``mixing`` says how the training loss makes
     up for the old classes being few:
 
-    - ``"logit-adjusted"`` adds log n_c to logit c (Menon et al., 2021), which also takes
-      out the classes that the pool lacks. It needs ``CrossEntropyLoss``.
+    - ``"logit-adjusted"`` adds log n_c to logit c (Menon et al., 2021), which also
+      takes out the classes that the pool lacks. It needs ``CrossEntropyLoss``.
     - ``"weighted"`` multiplies each sample's loss by max n / n_y. It is closest to the
       RWalk paper, and needs a ``torch.nn`` loss with a ``reduction``.
     - ``"pooled"`` does nothing.
@@ -46,6 +46,8 @@ class ExemplarReplayPlugin(LossShaper):
     :param selection: ``"mof"``, ``"uniform"``, ``"entropy"``, ``"plane"``, or an
         ``ExemplarsSelectionStrategy``.
     :param mixing: see above.
+    :param repeats: how many times each exemplar is in the pool. With augmentation, more
+        than once helps when exemplars are a tiny part of it.
 
     Example::
 
@@ -60,9 +62,12 @@ class ExemplarReplayPlugin(LossShaper):
         per_class: int = 10,
         selection: Any = "mof",
         mixing: str = "logit-adjusted",
+        *,
+        repeats: int = 1,
     ) -> None:
         super().__init__()
         self.mixing = check_choice("mixing", mixing, MIXINGS)
+        self.repeats = check_count("repeats", repeats, low=1)
         self.storage_policy = PerClassBuffer(per_class, selection=selection)
         self._parts = 0
         self._counts: dict[Pair, int] = {}  # by (head, label), of the pool
@@ -86,6 +91,7 @@ class ExemplarReplayPlugin(LossShaper):
         self.storage_policy._restore_transforms(strategy.experience)
         memory = self.storage_policy.buffer
         if len(memory) and len(strategy.adapted_dataset):
+            memory = memory.subset([*range(len(memory))] * self.repeats)
             pool = strategy.adapted_dataset.concat(memory.train()).train()
             strategy.adapted_dataset, loader = pool, strategy.dataloader
             if isinstance(loader, TaskBalancedDataLoader):  # it would oversample tasks

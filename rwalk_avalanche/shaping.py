@@ -36,7 +36,7 @@ def table(values: dict[Pair, Any], fill: Any, logits: Tensor) -> Tensor:
     dtype = _precise(logits) if isinstance(fill, float) else None
     result = torch.full((rows, logits.shape[1]), fill, dtype=dtype)
     for (row, label), value in values.items():
-        if label < logits.shape[1]:
+        if 0 <= label < logits.shape[1]:
             result[row, label] = value
     return result.to(logits.device, non_blocking=True)
 
@@ -136,9 +136,8 @@ class _ShapedLoss:
         found = (shaper._weights(strategy, logits, y) for shaper in _shapers(strategy))
         weights = [w for w in found if w is not None]
         logits = logits + logit_offset(strategy, logits, y)
-        smoothed = is_cross_entropy(criterion) and getattr(
-            criterion, "label_smoothing", 0
-        )
+        smoothing = getattr(criterion, "label_smoothing", 0)
+        smoothed = smoothing > 0 and is_cross_entropy(criterion)
         if not weights and not smoothed:
             return criterion(logits, y)
         if criterion is F.cross_entropy:

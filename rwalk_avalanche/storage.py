@@ -197,7 +197,7 @@ def _origin(experience: Any) -> Any:
 
 
 def _sibling(experience: Any, position: int) -> Any:
-    """The experience at ``position`` of the whole stream that ``experience`` is from."""
+    """The experience at ``position`` of the whole stream of ``experience``."""
     stream: Any = getattr(_origin(experience), "origin_stream", None)
     if not 0 <= position < stream_length(stream):
         raise ValueError(

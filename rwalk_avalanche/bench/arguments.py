@@ -11,10 +11,25 @@ from .. import __version__
 from .config import METHODS
 
 # The flags that go into a configuration as they are, where given.
-SETTINGS = (
-    "class_order_seed validation recipe device bf16 steps batch_size lr schedule "
-    "augment strength alpha delta_t fisher selection mixing"
-).split()
+SETTINGS = [
+    "class_order_seed",
+    "validation",
+    "recipe",
+    "device",
+    "bf16",
+    "steps",
+    "batch_size",
+    "lr",
+    "schedule",
+    "augment",
+    "strength",
+    "alpha",
+    "delta_t",
+    "fisher",
+    "selection",
+    "mixing",
+    "repeats",
+]
 
 
 def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -72,6 +87,7 @@ def _shared_flags() -> argparse.ArgumentParser:
     add("--fisher", choices=("online", "empirical", "exact"))
     add("--selection", choices=("mof", "uniform", "entropy", "plane"))
     add("--mixing", choices=("logit-adjusted", "weighted", "pooled"))
+    add("--repeats", type=_POSITIVE, metavar="N", help="of each exemplar in the pool")
     add("--steps", type=_POSITIVE, metavar="N", help="steps a task")
     add("--batch-size", type=_POSITIVE, metavar="N")
     add("--lr", type=_number(float, 0), metavar="X", help="Adam's learning rate")

@@ -19,7 +19,14 @@ def _warp(x: Tensor) -> Tensor:
     """A random affine map, each of its six entries within 0.15 of the identity's."""
     noise = torch.empty(len(x), 2, 3, device=x.device).uniform_(-0.15, 0.15)
     maps = noise + torch.eye(2, 3, device=x.device)
-    grid = F.affine_grid(maps, list(x.shape), align_corners=False)
+    down, across = (
+        torch.linspace(1 / size - 1, 1 - 1 / size, size, device=x.device)[None, None]
+        for size in x.shape[2:]
+    )
+    # What affine_grid computes, which is slow on a CPU.
+    columns = maps[..., :1] * across + maps[..., 2:]
+    grid = columns[:, :, None] + (maps[..., 1:2] * down)[..., None]
+    grid = grid.permute(0, 2, 3, 1)
     return F.grid_sample(x, grid, padding_mode="border", align_corners=False)
 
 

@@ -46,6 +46,7 @@ class Config:
     exemplars: int = 0
     selection: str | None = None
     mixing: str | None = None
+    repeats: int | None = None
 
     @property
     def name(self) -> str:
@@ -64,7 +65,7 @@ class Config:
 
     @property
     def training(self) -> Config:
-        """What is left without the way of predicting: equal for rows that share a run."""
+        """All but the way of predicting: equal for rows that share a run."""
         if self.is_icarl:
             return replace(self, method="icarl")
         if self.exemplars or self.method in ("builtin", "joint"):

@@ -11,9 +11,10 @@ import numpy as np
 
 from .userdata import KEYS, read_folders, read_npz
 
-# The mean and standard deviation that Avalanche's Split benchmarks apply to raw pixels.
+# What is subtracted from raw pixels, and what they are divided by. MNIST goes to
+# [0, 1], and CIFAR-100 is standardised as in Avalanche's SplitCIFAR100.
 _STATISTICS = {
-    "mnist": 255 * np.array([[0.1307], [0.3081]]),
+    "mnist": np.array([[0.0], [255.0]]),
     "cifar100": 255 * np.array([[0.5071, 0.4865, 0.4409], [0.2673, 0.2564, 0.2762]]),
 }
 _DOWNLOADS = {

@@ -35,7 +35,9 @@ def _plugins(config: Any) -> list[Any]:
     elif config.method == "builtin":
         plugins.append(BuiltInRWalkPlugin(*windowed))
     if config.exemplars:
-        replay = ExemplarReplayPlugin(config.exemplars, config.selection, config.mixing)
+        replay = ExemplarReplayPlugin(
+            config.exemplars, config.selection, config.mixing, repeats=config.repeats
+        )
         plugins.append(replay)
     if not (config.is_icarl or config.has_task_heads or config.method == "joint"):
         plugins.append(LossMaskPlugin(config.head))

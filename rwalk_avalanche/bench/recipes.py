@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import json
+from pathlib import Path
 from typing import Any, Mapping
 
 from .config import Config
 
-# A row's protocol is "multi" or "single" without exemplars, and "replay" with them.
+# Each file has settings for "all" rows and the joint reference, then by protocol
+# for "all" and each method. benchmarks/tune.py writes the last. The file of digits also
+# serves for the user's own data.
+TUNED = Path(__file__).parent / "tuned"
 
 _COMMON = {
     "batch_size": 64,
@@ -17,36 +22,19 @@ _COMMON = {
     "delta_t": 10,
     "fisher": "online",
     "selection": "mof",
+    "repeats": 1,
 }
 
 _PAPER: dict[str, dict[str, Any]] = {
     "mnist": {"steps": 1000},
     "cifar100": {"steps": 2000, "delta_t": 50},
-    "other": {"steps": 200},
+    "digits": {"steps": 200},
 }
 _PAPER_LAMBDA = {
     "mnist": {"ewc": 75000, "pi": 0.1, "rwalk": 1000},
     "cifar100": {"ewc": 3e6, "pi": 10, "rwalk": 1000},
 }
 _PAPER_LAMBDA_WITH_EXEMPLARS = {"cifar100": {"ewc": 1.5e6, "rwalk": 500}}
-
-# For the joint reference and each row, unless the row says otherwise below.
-_TUNED: dict[str, dict[str, Any]] = {
-    "mnist": {"schedule": "cosine", "augment": "shift"},
-    "cifar100": {"schedule": "cosine", "augment": "shift-flip"},
-    "other": {"schedule": "cosine"},
-}
-
-# By protocol and method. benchmarks/tune.py chose those of MNIST, and those of digits,
-# which serve for any other data.
-_TUNED_ROWS: dict[str, dict[str, dict[str, dict[str, Any]]]] = {
-    "mnist": {},
-    "cifar100": {
-        "multi": {"rwalk": {"strength": 100}},
-        "replay": {"rwalk": {"strength": 1}},
-    },
-    "other": {},
-}
 
 _WINDOWED = ("strength", "alpha", "delta_t")
 _OWN_SETTINGS = {
@@ -69,7 +57,7 @@ def make_config(
 
     :param method: one of ``METHODS``, or ``"joint"`` for the reference model.
     """
-    family = options["dataset"] if options["dataset"] in _PAPER else "other"
+    family = options["dataset"] if options["dataset"] in _PAPER else "digits"
     # The built-in is a drop-in peer, and iCaRL-hb1 is iCaRL predicting in another way.
     kin = {"builtin": "rwalk", "icarl-hb1": "icarl"}.get(method, method)
     strengths = {
@@ -83,9 +71,10 @@ def make_config(
         "mixing": "weighted",
     }
     if options["recipe"] == "tuned":
-        rows = _TUNED_ROWS[family].get("replay" if exemplars else head, {})
-        settings.update(_TUNED[family], mixing="logit-adjusted")
-        settings.update(rows.get(method, rows.get(kin, {})))
+        tuned = json.loads((TUNED / f"{family}.json").read_bytes())
+        rows = tuned.get("replay" if exemplars else head, {})
+        for layer in tuned["all"], rows.get("all"), rows.get(method, rows.get(kin)):
+            settings.update(layer or {})
     settings.update({k: v for k, v in options.items() if v is not None})
     for key in "strength", "alpha", "delta_t", "fisher":
         if key not in _OWN_SETTINGS.get(method, ()):
@@ -97,6 +86,7 @@ def make_config(
             raise ValueError(f"{method} needs --head single and --exemplars above 0")
         settings["mixing"] = "pooled"
     if not exemplars:
-        settings["selection"] = settings["mixing"] = None
+        settings["selection"] = settings["mixing"] = settings["repeats"] = None
     settings.update(method=method, head=head, exemplars=exemplars, seed=seed)
-    return Config(**{"class_order_seed": None, **settings})
+    settings.setdefault("class_order_seed", None)
+    return Config(**settings)

@@ -36,12 +36,13 @@ def _slug(text: str) -> str:
 def write_report(results: Sequence[Any], out: Path) -> None:
     """Write the tables, and a folder of figures for each of them."""
     sections = tables.sections(results)
+    distinct = [run for rows in sections.values() for row in rows for run in row.runs]
     out.mkdir(parents=True, exist_ok=True)
     for name, text in {
         "table.md": tables.as_markdown(sections),
         "table.csv": tables.as_csv(sections),
         "table.tex": tables.as_latex(sections),
-        "runs.csv": tables.runs_csv(results),
+        "runs.csv": tables.runs_csv(distinct),
     }.items():
         (out / name).write_text(text, encoding="utf-8")
     for number, (title, rows) in enumerate(sections.items(), 1):

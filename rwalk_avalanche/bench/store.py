@@ -1,4 +1,4 @@
-"""The output folder: a file for each result, and a cache of references and checkpoints."""
+"""The output folder: a file for each result, reference and checkpoint."""
 
 from __future__ import annotations
 
@@ -71,8 +71,10 @@ class Store:
         return self.folder / "checkpoints" / f"{config.training.stem}.pt"
 
     def drop_checkpoint(self, config: Config) -> None:
-        """Remove that state."""
-        self.checkpoint(config).unlink(missing_ok=True)
+        """Remove that state, and what a killed process had written of it."""
+        path = self.checkpoint(config)
+        for file in list(path.parent.glob(f"*{path.name}*")):
+            file.unlink(missing_ok=True)
 
     def result(self, config: Config) -> dict[str, Any] | None:
         """The stored result of ``config``, if there is one."""

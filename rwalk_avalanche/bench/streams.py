@@ -19,7 +19,7 @@ from .data import Data
 
 
 class Split(NamedTuple):
-    """Each dataset of ``benchmark`` has ``rows``, its samples' places in the tensors."""
+    """Each dataset of ``benchmark`` has ``rows``, its places in the tensors."""
 
     benchmark: Any
     x: Tensor

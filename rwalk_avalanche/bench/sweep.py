@@ -1,7 +1,8 @@
-"""Running a list of configurations: only what is missing, in parallel, past failures."""
+"""Running configurations: only what is missing, in parallel, past failures."""
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
 from functools import partial
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
@@ -44,7 +45,9 @@ def _train_joint(
 
 def _attempt(job: _Job, data: Data, store: Store, on_step: Any) -> tuple[int, str]:
     try:
-        job.work(data, store, on_step)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "no QP solver|No loggers specified")
+            job.work(data, store, on_step)
     except Exception as error:  # one failed run must not cost the others
         kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
         return job.steps, f"{job.name} failed: {kind}{' '.join(str(error).split())}"

@@ -33,7 +33,6 @@ def _environment(config: Config) -> Iterator[None]:
     exact = torch.backends.cudnn.flags(enabled=True, deterministic=True)
     try:
         with warnings.catch_warnings(), exact:
-            warnings.filterwarnings("ignore", "No loggers specified")
             warnings.filterwarnings("error", "training diverged")
             yield
     finally:
@@ -53,7 +52,7 @@ def _stream(row: Config) -> str:
 def train(
     rows: Sequence[Config], data: Data, checkpoint: Path, on_step: Progress
 ) -> tuple[list[Any], float]:
-    """The accuracy matrix of each of ``rows``, which share a training, and its seconds."""
+    """The matrix of each of ``rows``, which share a training, and its seconds."""
     config, start = rows[0].training, time.perf_counter()
     with _environment(config):
         split = make_split(data, config)
@@ -120,7 +119,7 @@ def train_references(
     config: Config, data: Data, last_only: bool, on_step: Progress
 ) -> list[float | None]:
     """a*_k for a configuration whose method is ``joint``."""
-    strategies = []
+    strategies: list[Any] = []
 
     def new_strategy() -> Any:
         strategies[:] = [make_strategy(config, split)]

@@ -100,7 +100,8 @@ def _pixels(file: Path, size: tuple[int, int], mode: str) -> np.ndarray:
     if image.has_transparency_data:
         paper = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(paper, image.convert("RGBA"))
-    return np.atleast_3d(ImageOps.fit(image.convert(mode), size)).transpose(2, 0, 1)
+    pixels = np.asarray(ImageOps.fit(image.convert(mode), size))
+    return np.atleast_3d(pixels).transpose(2, 0, 1)
 
 
 def read_folders(root: Path) -> list[np.ndarray]:
