@@ -1,0 +1,66 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from rwalk_avalanche import average_accuracy, forgetting, intransigence, task_forgetting
+
+MATRIX = [[0.7], [0.8, 0.9], [0.6, 0.9, 0.5], [0.5, 1.0, 0.4, 0.7]]
+
+
+def test_hand_computed():
+    accuracies = [average_accuracy(MATRIX, k) for k in (1, 2, 3, None)]
+    assert accuracies == pytest.approx([0.7, 0.85, 2 / 3, 0.65])
+    assert task_forgetting(MATRIX) == pytest.approx([0.3, -0.1, 0.1])  # best, not first
+    assert task_forgetting(MATRIX, 1) == []
+    assert [forgetting(MATRIX, k) for k in (2, 3, 4)] == pytest.approx([-0.1, 0.1, 0.1])
+    reference = [0.7, 0.8, 0.9, 0.95]
+    gaps = [intransigence(MATRIX, reference, k) for k in (1, 2, 3, None)]
+    assert gaps == pytest.approx([0, -0.1, 0.4, 0.25])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_properties(seed):
+    draw = random.Random(seed)
+    size = draw.randint(2, 8)
+    square = np.array([[draw.random() for _ in range(size)] for _ in range(size)])
+    triangle = [row[: k + 1].tolist() for k, row in enumerate(square)]
+    k = draw.randint(2, size)
+    best = np.tril(square)[: k - 1, : k - 1].max(0)
+    for form in square, torch.tensor(square), triangle, triangle[:k]:
+        assert type(forgetting(form, k)) is type(average_accuracy(form, k)) is float
+        assert average_accuracy(form, k) == pytest.approx(square[k - 1, :k].mean())
+        assert task_forgetting(form, k) == pytest.approx(best - square[k - 1, : k - 1])
+    assert (
+        forgetting(square)
+        >= np.mean(square.diagonal() - square[-1], where=np.arange(size) < size - 1)
+        - 1e-12
+    )
+    assert forgetting(np.sort(square, axis=0)) <= 0
+    assert intransigence(square, square.diagonal(), k) == 0
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda: average_accuracy([]), "empty"),
+        (lambda: average_accuracy([[0.5], [0.5]]), "task 2 after task 2 is missing"),
+        (lambda: forgetting([[None], [0.5, 0.5]]), "task 1 after task 1 is missing"),
+        (lambda: forgetting([[np.nan], [0.5, 0.5]]), "task 1 after task 1 is missing"),
+        (lambda: average_accuracy([[97.0]]), r"in \[0, 1\], got 97.0"),
+        (lambda: average_accuracy([["high"]]), "not a number: 'high'"),
+        (lambda: average_accuracy([0.5, 0.7]), "list of rows"),
+        (lambda: forgetting([[0.5]]), "undefined at k=1"),
+        (lambda: forgetting(MATRIX, 5), "k is 5, but the matrix has 4 rows"),
+        (lambda: average_accuracy(MATRIX, 0), "k must be .* got 0"),
+        (
+            lambda: intransigence(MATRIX, [0.9]),
+            "reference accuracy of task 4 is missing",
+        ),
+        (lambda: intransigence(MATRIX, [-0.1], 1), "got -0.1"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
