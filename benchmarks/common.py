@@ -4,6 +4,7 @@ import argparse
 import gc
 import json
 import platform
+import time
 from pathlib import Path
 from types import FunctionType, ModuleType
 
@@ -19,6 +20,9 @@ RESULTS = Path(__file__).parent / "results"
 def parser(description):
     result = argparse.ArgumentParser(description=description)
     result.add_argument("--out", type=Path, default=RESULTS)
+    result.add_argument(
+        "--data-root", type=Path, default=Path.home() / ".avalanche/data"
+    )
     return result
 
 
@@ -39,6 +43,12 @@ def random_stream(shape, tasks, per_class, classes_per_task=2):
     data = TensorDataset(torch.randn(len(y), *shape), y)
     data.targets = y.tolist()
     return nc_benchmark(data, data, tasks, False, shuffle=False).train_stream
+
+
+def seconds(function, *args):
+    start = time.perf_counter()
+    function(*args)
+    return time.perf_counter() - start
 
 
 def tensor_bytes(root):
@@ -66,7 +76,8 @@ def save(out, name, figures):
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
     }
-    text = json.dumps({"machine": machine, **figures}, indent=1)
+    rounded = json.loads(json.dumps(figures), parse_float=lambda n: round(float(n), 3))
+    text = json.dumps({"machine": machine, **rounded}, indent=1)
     out.mkdir(parents=True, exist_ok=True)
     (out / f"{name}.json").write_text(text + "\n")
     print(text)

@@ -5,8 +5,10 @@ ratio is the median, over those rounds, of the ratio within the round. Memory is
 multiples of the model's size.
 """
 
+import gc
 import statistics
 import time
+from itertools import accumulate
 
 import torch
 from avalanche.training import Naive
@@ -18,13 +20,14 @@ from torch.profiler import profile
 from rwalk_avalanche import RWalkPlugin
 from rwalk_avalanche.bench.models import build_model
 
-# sample shape, classes, steps a round (whole windows), rounds
+# sample shape, classes, steps a round, times that all is built anew, rounds each time
 SETUPS = {
-    "mlp": ((1, 28, 28), 10, 100, 30),
-    "cnn": ((3, 32, 32), 100, 10, 12),
-    "resnet18": ((3, 32, 32), 100, 10, 8),
-    "100m": ((2048,), 100, 10, 2),
+    "mlp": ((1, 28, 28), 10, 50, 10, 4),
+    "cnn": ((3, 32, 32), 100, 10, 1, 10),
+    "resnet18": ((3, 32, 32), 100, 10, 1, 5),
+    "100m": ((2048,), 100, 10, 1, 2),
 }
+STREAM = random_stream((1,), tasks=2, per_class=1)
 CONTENDERS = {
     "plain": list,
     "built-in": lambda: [BuiltIn()],
@@ -54,51 +57,62 @@ def network(name, shape, classes):
     return nn.Sequential(*layers, nn.Linear(2048, classes))
 
 
-def peak_bytes(strategy, experience):
-    """The most that an experience of two steps allocates above what is held."""
-    strategy.batches = strategy.batches[:2]
+def contender(who, name, device, batches):
+    """A strategy that has learnt one task."""
+    shape, classes = SETUPS[name][:2]
+    torch.manual_seed(0)
+    model = network(name, shape, classes).to(device)
+    strategy = naive(model, CONTENDERS[who](), InMemory, device=device)
+    strategy.batches = batches
+    strategy.train(STREAM[0])
+    return strategy
+
+
+def memory(who, name, device, batches):
+    """What the plugin holds, and the peak of the whole training, in models."""
     with profile(profile_memory=True) as trace:
-        strategy.train(experience)
+        strategy = contender(who, name, device, batches[:2])
+        strategy.train(STREAM[1])
     events = trace.profiler.kineto_results.events()
-    level = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        here = event.device_type().name.lower() == strategy.device.type
-        if event.name() == "[memory]" and here:
-            level += event.nbytes()
-            peak = max(peak, level)
-    return peak
+    changes = [
+        (event.start_ns(), event.nbytes())
+        for event in events
+        if event.name() == "[memory]"
+        and event.device_type().name.lower() == device.type
+    ]
+    peak = max(accumulate(change for _, change in sorted(changes)))
+    held = tensor_bytes(strategy.plugins[:-3])  # less Avalanche's own three
+    size = 4 * sum(p.numel() for p in strategy.model.parameters())
+    return dict(parameters=size // 4, held=held / size, peak=peak / size)
 
 
 def measure(name, device):
-    shape, classes, steps, rounds = SETUPS[name]
-    stream = random_stream((1,), tasks=2, per_class=1)
+    shape, classes, steps, builds, rounds = SETUPS[name]
     labels = torch.randint(classes, (steps, 64), device=device)
     batches = [(torch.randn(64, *shape, device=device), y, 0 * y) for y in labels]
-    strategies = {}
-    for who, plugins in CONTENDERS.items():
-        torch.manual_seed(0)
-        model = network(name, shape, classes).to(device)
-        strategies[who] = naive(model, plugins(), InMemory, device=device)
-        strategies[who].batches = batches
-        strategies[who].train(stream[0])
-    times = {who: [] for who in strategies}
-    for turn in range(rounds):
-        for who in list(strategies)[:: (-1) ** turn]:
-            strategies[who].train(stream[1])
-            times[who].append(strategies[who].seconds)
-    size = sum(p.numel() * p.element_size() for p in model.parameters())
-    figures = {"parameters": size // 4}
-    for who, strategy in strategies.items():
+    times = {who: [] for who in CONTENDERS}
+    for _ in range(
+        builds
+    ):  # where a model's memory lies moves its time by some percent
+        strategies = {who: contender(who, name, device, batches) for who in CONTENDERS}
+        for turn in range(rounds):
+            for who in list(strategies)[:: (-1) ** turn]:
+                strategies[who].train(STREAM[1])
+                times[who].append(strategies[who].seconds)
+        del strategies
+        gc.collect()
+    figures = {}
+    for who in CONTENDERS:
         ratios = [a / b for a, b in zip(times[who], times["plain"])]
-        held = tensor_bytes(strategy.plugins[:-3])  # less Avalanche's own three
-        strategy.optimizer.zero_grad()
+        low, median, high = statistics.quantiles(ratios, method="inclusive")
         figures[who] = {
-            "ms_a_step": round(1e3 * statistics.median(times[who]) / steps, 2),
-            "time_ratio": round(statistics.median(ratios), 3),
-            "quartiles": [round(q, 3) for q in statistics.quantiles(ratios)[::2]],
-            "held": round(held / size, 2),
-            "peak": round((held + peak_bytes(strategy, stream[1])) / size, 2),
+            "ms_a_step": 1e3 * statistics.median(times[who]) / steps,
+            "time_ratio": median,
+            "lower_quartile": low,
+            "upper_quartile": high,
+            **memory(who, name, device, batches),
         }
+        gc.collect()
     return figures
 
 

@@ -1,0 +1,38 @@
+"""The per-sample Fisher of 500 samples on the MLP, against a loop over the samples."""
+
+import statistics
+
+import torch
+from common import naive, parser, random_stream, save, seconds
+
+from rwalk_avalanche.bench.models import build_model
+from rwalk_avalanche.fisher import per_sample_fisher
+
+
+def loop(strategy, exact):
+    params = list(strategy.model.parameters())
+    sums = [torch.zeros_like(p) for p in params]
+    for x, y, _ in strategy.adapted_dataset:
+        log_p = strategy.model(x[None])[0].log_softmax(0)
+        for label in range(10) if exact else [y]:
+            grads = torch.autograd.grad(log_p[label], params, retain_graph=True)
+            weight = log_p[label].exp().item() if exact else 1
+            torch._foreach_addcmul_(sums, grads, grads, weight)
+
+
+args = parser(__doc__).parse_args()
+strategy = naive(build_model("mlp", (1, 28, 28), 10))
+strategy.experience = random_stream((1, 28, 28), 1, 50, classes_per_task=10)[0]
+strategy.adapted_dataset = strategy.experience.dataset
+figures = {}
+for kind, exact in {"empirical": False, "exact": True}.items():
+    rounds = [
+        (
+            seconds(per_sample_fisher, strategy, exact, 500, 0),
+            seconds(loop, strategy, exact),
+        )
+        for _ in range(3)
+    ]
+    ours, slow = map(statistics.median, zip(*rounds))
+    figures[kind] = {"ours_s": ours, "loop_s": slow, "speed_up": slow / ours}
+save(args.out, "fisher_time", figures)

@@ -1,0 +1,14 @@
+"""Does a per-sample Fisher help? Multi-head, each with λ chosen on validation."""
+
+from studies import parse, run, save
+
+LAMBDAS = {"ewc": (100, 1000, 10000), "rwalk": (0.1, 1, 10)}
+args, results = parse(__doc__, seeds=["0", "1", "2"]), []
+tuning = type(args)(**{**vars(args), "seeds": ["100"]})
+for method, strengths in LAMBDAS.items():
+    for fisher in "online", "empirical", "exact":
+        row = f"run --method {method} --fisher {fisher}"
+        trials = run(tuning, [f"{row} --validation --lambda {s}" for s in strengths])
+        best = max(trials, key=lambda result: result["average_accuracy"])
+        results += trials + run(args, [f"{row} --lambda {best['config']['lambda']}"])
+save(args, "fisher", results)

@@ -1,0 +1,23 @@
+"""Sensitivity to λ, on the validation split: the tuned recipe at lr 0.003."""
+
+from matplotlib.figure import Figure
+from studies import curves, parse, run, save
+
+POWERS = {"rwalk": range(-3, 3), "ewc": range(-1, 5), "pi": range(-3, 3)}
+PANELS = {
+    "Multi-head": "--head multi",
+    "Single-head, 10 exemplars a class": "--exemplars 10",
+}
+args = parse(__doc__, seeds=["100"])
+figure, results = Figure((10, 4), layout="constrained"), []
+for axes, (title, flags) in zip(figure.subplots(1, 2), PANELS.items()):
+    commands = [
+        f"run --validation --lr 3e-3 {flags} --method {method} --lambda 1e{power}"
+        for method, powers in POWERS.items()
+        for power in powers
+    ]
+    panel = run(args, commands)
+    curves(axes, panel, "method", "lambda")
+    axes.set(title=title, xlabel="λ", xscale="log")
+    results += panel
+save(args, "lambda", results, figure)
