@@ -1,7 +1,8 @@
 """Choose the tuned recipe on the validation split, by the same search for each method.
 
 λ moves by factors of 10 while the average accuracy rises, and then the learning rate
-moves by factors of 3. The choice is written into the package.
+moves by factors of 3. For multi-head, where the methods end up close, λ then moves by
+factors of 3 too. The choice is written into the package.
 """
 
 import json
@@ -53,6 +54,8 @@ def search(args, method, protocol, log):
         best["strength"] = times(START[method], 0.01 if budget else 1)
         best = climb(score, best, "strength", 10)
     best = climb(score, best, "lr", 3)
+    if protocol == "multi" and "strength" in best:
+        best = climb(score, best, "strength", 3)
     print(protocol, method, best, round(score(best), 4), flush=True)
     return best
 

@@ -25,6 +25,15 @@ class OrderFreePlugin(SupervisedPlugin):
         first, last = _Relay(self, "_first_"), _Relay(self, "_last_")
         strategy.plugins = [first, *strategy.plugins, last]
 
+    def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+        if any(map(self._is_own_relay, strategy.plugins)):
+            return
+        # The strategy skips dataset adaptation, or the plugin joined after it.
+        self.before_train_dataset_adaptation(strategy)
+        for relay in filter(self._is_own_relay, strategy.plugins):
+            if hasattr(relay, "before_training_exp"):
+                relay.before_training_exp(strategy, **kwargs)
+
     def _first_before_training(self, strategy: Any, **kwargs: Any) -> None:
         """Reached only through a relay that an interrupted experience left."""
         self._remove_relays(strategy)
@@ -33,11 +42,10 @@ class OrderFreePlugin(SupervisedPlugin):
         self._remove_relays(strategy)
 
     def _remove_relays(self, strategy: Any) -> None:
-        strategy.plugins = [
-            plugin
-            for plugin in strategy.plugins
-            if not (isinstance(plugin, _Relay) and plugin.owner is self)
-        ]
+        strategy.plugins = [p for p in strategy.plugins if not self._is_own_relay(p)]
+
+    def _is_own_relay(self, plugin: Any) -> bool:
+        return isinstance(plugin, _Relay) and plugin.owner is self
 
 
 class _Relay:

@@ -79,7 +79,14 @@ class Recomputed(Naive):
         return checkpoint(self.model[1:], self.model[0](self.mb_x), use_reentrant=True)
 
 
-@pytest.mark.parametrize("cls", [Scaled, TwoHalves, ByHand, Recomputed])
+class NoAdaptationCallback(Naive):
+    def _before_train_dataset_adaptation(self, **kwargs):
+        pass
+
+
+@pytest.mark.parametrize(
+    "cls", [Scaled, TwoHalves, ByHand, Recomputed, NoAdaptationCallback]
+)
 def test_equivalent_strategies_give_the_same_weights(cls):
     assert gap(train([rwalk()], cls=cls), train([rwalk()])) < 1e-5
 

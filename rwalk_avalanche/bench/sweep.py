@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import warnings
 from collections import defaultdict
 from functools import partial
@@ -51,6 +52,8 @@ def _attempt(job: _Job, data: Data, store: Store, on_step: Any) -> tuple[int, st
     except Exception as error:  # one failed run must not cost the others
         kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
         return job.steps, f"{job.name} failed: {kind}{' '.join(str(error).split())}"
+    finally:
+        gc.collect()  # streams are cyclic, and each run has its own copy of the data
     return job.steps, ""
 
 
