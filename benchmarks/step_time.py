@@ -25,13 +25,13 @@ SETUPS = {
     "mlp": ((1, 28, 28), 10, 50, 10, 4),
     "cnn": ((3, 32, 32), 100, 10, 1, 10),
     "resnet18": ((3, 32, 32), 100, 10, 1, 5),
-    "100m": ((2048,), 100, 10, 1, 2),
+    "100m": ((2048,), 100, 4, 1, 2),
 }
 STREAM = random_stream((1,), tasks=2, per_class=1)
 CONTENDERS = {
-    "plain": list,
-    "built-in": lambda: [BuiltIn()],
-    "ours": lambda: [RWalkPlugin()],
+    "plain": lambda window: [],
+    "built-in": lambda window: [BuiltIn(delta_t=window)],
+    "ours": lambda window: [RWalkPlugin(delta_t=window)],
 }
 
 
@@ -62,7 +62,9 @@ def contender(who, name, device, batches):
     shape, classes = SETUPS[name][:2]
     torch.manual_seed(0)
     model = network(name, shape, classes).to(device)
-    strategy = naive(model, CONTENDERS[who](), InMemory, device=device)
+    strategy = naive(
+        model, CONTENDERS[who](min(10, len(batches))), InMemory, device=device
+    )
     strategy.batches = batches
     strategy.train(STREAM[0])
     return strategy

@@ -2,8 +2,8 @@
 
 from studies import parse, run, save
 
-LAMBDAS = {"ewc": (100, 1000, 10000), "rwalk": (0.1, 1, 10)}
-args, results = parse(__doc__, seeds=["0", "1", "2"]), []
+LAMBDAS = {"ewc": (1e4, 1e5, 1e6), "rwalk": (0.3, 1, 3)}
+args, results = parse(__doc__, seeds=["0", "1"]), []
 tuning = type(args)(**{**vars(args), "seeds": ["100"]})
 for method, strengths in LAMBDAS.items():
     for fisher in "online", "empirical", "exact":
