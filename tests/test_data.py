@@ -12,7 +12,6 @@ from avalanche.models import IncrementalClassifier
 from helpers import strategy
 from PIL import Image
 from torch import nn
-from torchvision import transforms
 
 from rwalk_avalanche import ExemplarReplayPlugin, RWalkPlugin, rwalk_metrics
 from rwalk_avalanche.bench.augment import augment
@@ -76,8 +75,7 @@ def assert_same_streams(s, theirs):
 def test_mnist_equals_split_mnist(tmp_path, seed):
     write_mnist(tmp_path)
     order = dict(seed=seed, shuffle=seed is not None)
-    plain = transforms.ToTensor()
-    theirs = SplitMNIST(5, **order, eval_transform=plain, dataset_root=tmp_path)
+    theirs = SplitMNIST(5, **order, eval_transform=None, dataset_root=tmp_path)
     assert_same_streams(
         sliced(load_data("mnist", tmp_path), class_order_seed=seed), theirs
     )

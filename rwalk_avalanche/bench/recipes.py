@@ -9,8 +9,8 @@ from typing import Any, Mapping
 from .config import Config
 
 # Each file has settings for "all" rows and the joint reference, then by protocol
-# for "all" and each method. benchmarks/tune.py writes the last. The file of digits also
-# serves for the user's own data.
+# for "all" and each method. benchmarks/tune.py writes the last. "other" is for the
+# user's own data.
 TUNED = Path(__file__).parent / "tuned"
 
 _COMMON = {
@@ -29,6 +29,7 @@ _PAPER: dict[str, dict[str, Any]] = {
     "mnist": {"steps": 1000},
     "cifar100": {"steps": 2000, "delta_t": 50},
     "digits": {"steps": 200},
+    "other": {"steps": 500},
 }
 _PAPER_LAMBDA = {
     "mnist": {"ewc": 75000, "pi": 0.1, "rwalk": 1000},
@@ -57,7 +58,7 @@ def make_config(
 
     :param method: one of ``METHODS``, or ``"joint"`` for the reference model.
     """
-    family = options["dataset"] if options["dataset"] in _PAPER else "digits"
+    family = options["dataset"] if options["dataset"] in _PAPER else "other"
     # The built-in is a drop-in peer, and iCaRL-hb1 is iCaRL predicting in another way.
     kin = {"builtin": "rwalk", "icarl-hb1": "icarl"}.get(method, method)
     strengths = {
