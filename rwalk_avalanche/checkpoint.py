@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,11 @@ def save_checkpoint(strategy: Any, path: str | os.PathLike[str]) -> None:
     before = dill.settings["byref"]
     dill.settings["byref"] = True  # dill cannot pickle torch's optimizers by value
     try:
-        with atomic_write(Path(path)) as file:
+        with atomic_write(Path(path)) as file, warnings.catch_warnings():
+            # torch.optim hides its submodules from dill's check, but not from pickle.
+            warnings.filterwarnings(
+                "ignore", "Cannot locate reference to .*torch.optim"
+            )
             checkpointing.save_checkpoint(strategy, file)
     finally:
         dill.settings["byref"] = before

@@ -38,12 +38,6 @@ _WINDOW = ("squares", "descent", "movement")
 _CPU_BLOCK, _DEVICE_BLOCK = 2**19, 2**24
 
 
-def normalised(values: Tensor) -> Tensor:
-    """``values / max(values)``, or zeros if that maximum is zero."""
-    top = values.max()
-    return values / torch.where(top > 0, top, 1)
-
-
 class Importance:
     """The state of one regulariser, and its updates.
 
@@ -165,6 +159,14 @@ class Importance:
 
     # ------------------------------------------------------------------ a task
 
+    def normalised_sum(self, *fields: str) -> Tensor:
+        """Σ x / max x over ``fields``, valid until the next step. 0 / 0 counts as 0."""
+        total = self.buffers["gradient"].zero_()  # free between steps
+        for field in fields:
+            top = self.buffers[field].max()
+            total.addcdiv_(self.buffers[field], torch.where(top > 0, top, 1))
+        return total
+
     def consolidate(self, omega: Tensor) -> None:
         """Ω ← ``omega``, at the end of a task."""
         torch.sqrt(omega, out=self.buffers["root"])
@@ -183,7 +185,8 @@ class Importance:
     def diverged(self) -> bool:
         """Whether the protected weights are NaN, or ten times their size from θ*."""
         root = self.buffers["root"]
-        size = root.norm() + (root * self.buffers["anchor"]).norm()
+        held = torch.mul(root, self.buffers["anchor"], out=self.buffers["gradient"])
+        size = root.norm() + held.norm()
         return not math.sqrt(self.penalty()) <= 10 * size
 
     # ------------------------------------------------------------------ the penalty

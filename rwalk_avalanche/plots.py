@@ -214,7 +214,7 @@ def plot_plane(runs: Any, reference: Sequence[float | None] | None = None) -> Fi
     _legend(figure, list(axes.lines), list(series))
     for limits, values in zip(("xlim", "ylim"), zip(*points)):
         low, high = min(0, *values), max(0, *values)
-        margin = 0.2 * max(high - low, 0.01)
+        margin = 0.27 * max(high - low, 0.01)
         axes.set(**{limits: (low - margin, high + margin)})
     axes.axhline(0, color="grey", linewidth=0.8, zorder=0)
     axes.axvline(0, color="grey", linewidth=0.8, zorder=0)

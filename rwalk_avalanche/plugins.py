@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .checks import check_choice, check_count, check_number
 from .fisher import per_sample_fisher
-from .importance import FISHER, PATH, normalised
+from .importance import FISHER, PATH
 from .regulariser import Regulariser
 
 
@@ -22,6 +22,7 @@ class _FisherRegulariser(Regulariser):
     """What RWalk and EWC++ share: the arguments, the windows and F."""
 
     _lambda_name = "ewc_lambda"
+    _terms: tuple[str, ...]  # of Ω, each divided by its maximum
 
     def __init__(
         self,
@@ -59,7 +60,7 @@ class _FisherRegulariser(Regulariser):
             if values:
                 buffers["fisher"].zero_()
                 buffers.assign("fisher", values)
-        return normalised(buffers["fisher"])
+        return self._state.normalised_sum(*self._terms)
 
 
 class EWCPlusPlusPlugin(_FisherRegulariser):
@@ -77,6 +78,7 @@ class EWCPlusPlusPlugin(_FisherRegulariser):
 
     _kind = "EWCPlusPlusPlugin"
     _fields = FISHER
+    _terms = ("fisher",)
 
 
 class RWalkPlugin(_FisherRegulariser):
@@ -114,6 +116,7 @@ class RWalkPlugin(_FisherRegulariser):
 
     _kind = "RWalkPlugin"
     _fields = FISHER + PATH
+    _terms = ("fisher", "score")
 
     def __init__(
         self,
@@ -145,9 +148,6 @@ class RWalkPlugin(_FisherRegulariser):
         state = self._state
         share = 0.5 if state.tasks else 1.0
         state.buffers["score"].add_(state.riemannian_score(self.eps), alpha=share)
-
-    def _omega(self, strategy: Any) -> Tensor:
-        return super()._omega(strategy).add_(normalised(self._state.buffers["score"]))
 
 
 class PathIntegralPlugin(Regulariser):

@@ -124,6 +124,7 @@ def test_newer_or_foreign_state_is_refused(make):
         make().load_state_dict({**state, "kind": "Adam"})
 
 
+@pytest.mark.filterwarnings("error::dill.PicklingWarning")
 @pytest.mark.parametrize("model", [noisy, growing])
 def test_a_whole_strategy_resumes_exactly(model, tmp_path):
     data, path = benchmark(), tmp_path / "strategy.pt"
