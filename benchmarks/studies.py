@@ -15,6 +15,10 @@ from rwalk_avalanche.bench.sweep import sweep
 from rwalk_avalanche.bench.tables import runs_csv
 
 RESULTS = Path(__file__).parent / "results"
+PANELS = {
+    "Multi-head": "--head multi",
+    "Single-head, 10 exemplars a class": "--exemplars 10",
+}
 _load = lru_cache(load_data)
 
 

@@ -1,13 +1,9 @@
 """Sensitivity to λ, on the validation split: the tuned recipe at lr 0.003."""
 
 from matplotlib.figure import Figure
-from studies import curves, parse, run, save
+from studies import PANELS, curves, parse, run, save
 
 POWERS = {"rwalk": range(-3, 3), "ewc": range(-1, 5), "pi": range(-3, 3)}
-PANELS = {
-    "Multi-head": "--head multi",
-    "Single-head, 10 exemplars a class": "--exemplars 10",
-}
 args = parse(__doc__, seeds=["100"])
 figure, results = Figure((10, 4), layout="constrained"), []
 for axes, (title, flags) in zip(figure.subplots(1, 2), PANELS.items()):

@@ -1,13 +1,9 @@
 """How the split of classes into tasks, and their order, moves the tuned results."""
 
 from matplotlib.figure import Figure
-from studies import curves, parse, run, save
+from studies import PANELS, curves, parse, run, save
 
 ORDERS = range(1, 5)
-PANELS = {
-    "Multi-head": "--head multi",
-    "Single-head, 10 exemplars a class": "--exemplars 10",
-}
 args = parse(__doc__, seeds=["0"])
 figure, results = Figure((10, 4), layout="constrained"), []
 for axes, (title, flags) in zip(figure.subplots(1, 2), PANELS.items()):
