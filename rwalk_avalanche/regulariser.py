@@ -36,9 +36,7 @@ class Regulariser(OrderFreePlugin):
         self._shapes: dict[str, list[int]] = {}  # of the model as last seen
         self._verified = True  # whether the state is known to fit the model
         self._params: dict[str, nn.Parameter] = {}  # only while an experience trains
-        self._optimized: list[Any] | None = (
-            None  # the optimizer's, when those were read
-        )
+        self._optimized: list[Any] | None = None  # the optimizer's, as last bound
         self._pulled: dict[str, int] = {}
         self._step: Step | None = None
         self._moving = False  # the optimizer's step is under way
