@@ -9,8 +9,7 @@ from typing import Any, Mapping
 from .config import Config
 
 # Each file has settings for "all" rows and the joint reference, then by protocol
-# for "all" and each method. benchmarks/tune.py writes the last. "other" is for the
-# user's own data.
+# and method. benchmarks/tune.py writes the latter. "other" is for the user's own data.
 TUNED = Path(__file__).parent / "tuned"
 
 _COMMON = {
@@ -74,8 +73,8 @@ def make_config(
     if options["recipe"] == "tuned":
         tuned = json.loads((TUNED / f"{family}.json").read_bytes())
         rows = tuned.get("replay" if exemplars else head, {})
-        for layer in tuned["all"], rows.get("all"), rows.get(method, rows.get(kin)):
-            settings.update(layer or {})
+        settings.update(tuned["all"])
+        settings.update(rows.get(method, rows.get(kin, {})))
     settings.update({k: v for k, v in options.items() if v is not None})
     for key in "strength", "alpha", "delta_t", "fisher":
         if key not in _OWN_SETTINGS.get(method, ()):
