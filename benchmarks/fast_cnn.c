@@ -202,8 +202,8 @@ INLINE void backward_pooled(int images, int side, int width, float *x, float *w,
     typedef struct { int place, channel; float value; } entry;
     static entry all[16 * 16 * 32], by_channel[WIDEST][16 * 16 + 1];
     const int half = side / 2, line = side * width, padded = line + 2 * width;
-    float *image = inputs, *gradient = outputs;
-    memset(image, 0, sizeof(float) * (side + 2) * padded);
+    static float framed[2][34 * 34 * 32] ALIGNED; /* a layer each: the frame stays zero */
+    float *image = framed[side == 32], *gradient = outputs;
     for (int n = 0; n < images; n++) {
         int total = 0, counts[WIDEST] = {0};
         for (int i = 0; i < half * half * width; i += 32, y += 32, dy += 32, winner += 32) {
@@ -245,44 +245,57 @@ INLINE void backward_pooled(int images, int side, int width, float *x, float *w,
     }
 }
 
-/* Fixed sizes let the compiler unroll. */
-#define FORWARD(name, side, in, out, pool)                                                \
-    void name(int n, float *x, float *u, float *b, void *kept, float *y, int *winner) {   \
-        forward(n, side, in, out, pool, x, u, b, kept, y, winner);                        \
-    }
-#define BACKWARD(name, side, width)                                                       \
-    void name(int n, float *x, float *w, float *y, int *winner, float *dy, float *dx,     \
-              float *dw, float *db) {                                                     \
-        backward_pooled(n, side, width, x, w, y, winner, dy, dx, dw, db);                 \
-    }
-FORWARD(forward_second, 32, 32, 32, 1)
-FORWARD(forward_third, 16, 32, 64, 0)
-FORWARD(forward_fourth, 16, 64, 64, 1)
-BACKWARD(backward_second, 32, 32)
-BACKWARD(backward_fourth, 16, 64)
-
 /* The first layer has too few channels to gain from the transform. It multiplies one row
  * of patches at a time: 27 values from the zero-padded x, and a 1 for the bias. */
-INLINE void read_patches(float *x, int line, float *patches) {
-    float *top = x + (line / 32 * 34 + line % 32) * 34 * 3;
+INLINE void read_patches(float *top, float *patches) {
     for (int j = 0; j < 32; j++) {
         EACH(i, 3) memcpy(patches + 28 * j + 9 * i, top + (34 * i + j) * 3, 36);
         patches[28 * j + 27] = 1;
     }
 }
 
-void forward_first(int images, float *x, float *w, float *y) {
-    for (int line = 0; line < 32 * images; line++, y += 1024) {
-        read_patches(x, line, inputs);
-        product(32, 32, 28, inputs, 28, 1, w, outputs, 0);
-        for (int i = 0; i < 1024; i += 8) AT(y + i) = _mm256_max_ps(ZERO, AT(outputs + i));
+/* The first two layers go image by image, so that h, between them, stays in the cache. */
+enum { PADDED = 34 * 34 * 3, HIDDEN = 32 * 32 * 32, POOLED = 16 * 16 * 32 };
+
+void forward_stem(int images, float *x, float *w, float *h, float *u, float *bias,
+                  unsigned char *kept, float *y, int *winner) {
+    for (long n = 0; n < images; n++, x += PADDED, h += HIDDEN) {
+        for (int row = 0; row < 32; row++) {
+            read_patches(x + row * 34 * 3, inputs);
+            product(32, 32, 28, inputs, 28, 1, w, outputs, 0);
+            for (int i = 0; i < 1024; i += 8)
+                AT(h + 1024 * row + i) = _mm256_max_ps(ZERO, AT(outputs + i));
+        }
+        forward(1, 32, 32, 32, 1, h, u, bias, kept ? kept + n * POOLED / 8 : NULL,
+                y + n * POOLED, winner + n * POOLED);
     }
 }
 
-void backward_first(int images, float *x, float *y, float *dy, float *dw) {
-    for (int line = 0; line < 32 * images; line++, y += 1024, dy += 1024) {
-        read_patches(x, line, inputs);
-        for (int i = 0; i < 1024; i += 8) AT(outputs + i) = keep(AT(dy + i), AT(y + i) > ZERO);
-        product(28, 32, 32, inputs, 1, 28, outputs, dw, 1);
+void backward_stem(int images, float *x, float *h, float *w, float *y, int *winner,
+                   float *dy, float *dfirst, float *dw, float *dbias) {
+    static float dh[HIDDEN] ALIGNED;
+    for (long n = 0; n < images; n++, x += PADDED, h += HIDDEN) {
+        backward_pooled(1, 32, 32, h, w, y + n * POOLED, winner + n * POOLED,
+                        dy + n * POOLED, dh, dw, dbias);
+        for (int row = 0; row < 32; row++) {
+            read_patches(x + row * 34 * 3, inputs);
+            for (int i = 1024 * row; i < 1024 * (row + 1); i += 8)
+                AT(dh + i) = keep(AT(dh + i), AT(h + i) > ZERO);
+            product(28, 32, 32, inputs, 1, 28, dh + 1024 * row, dfirst, 1);
+        }
     }
+}
+
+void forward_third(int images, float *x, float *u, float *bias, float *y) {
+    forward(images, 16, 32, 64, 0, x, u, bias, NULL, y, NULL);
+}
+
+void forward_fourth(int images, float *x, float *u, float *bias, unsigned char *kept,
+                    float *y, int *winner) {
+    forward(images, 16, 64, 64, 1, x, u, bias, kept, y, winner);
+}
+
+void backward_fourth(int images, float *x, float *w, float *y, int *winner, float *dy,
+                     float *dx, float *dw, float *dbias) {
+    backward_pooled(images, 16, 64, x, w, y, winner, dy, dx, dw, dbias);
 }

@@ -49,26 +49,34 @@ def dropout_bits(count):
     return words.view(torch.uint8)
 
 
-class _First(torch.autograd.Function):
+def _pooled_output(ctx, shape, dropout):
+    """The dropout mask, and room for the output and for pooling's choices."""
+    y, ctx.scale = torch.empty(shape), 2 if dropout else 1
+    kept = dropout_bits(y.numel()) if dropout else None
+    return kept, y, torch.empty_like(y, dtype=torch.int32)
+
+
+class _Stem(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, x, weights):
-        y = x.new_empty(len(x), 32, 32, 32)
-        _call("forward_first", x, weights, y)
-        ctx.save_for_backward(x, y)
+    def forward(ctx, x, first, weight, bias, dropout):
+        h = x.new_empty(len(x), 32, 32, 32)
+        kept, y, winner = _pooled_output(ctx, (len(x), 16, 16, 32), dropout)
+        _call("forward_stem", x, first, h, _planes(weight), bias, kept, y, winner)
+        ctx.save_for_backward(x, h, weight.permute(0, 2, 3, 1) * ctx.scale, y, winner)
         return y
 
     @staticmethod
     def backward(ctx, dy):
-        dw = dy.new_zeros(28, 32)
-        _call("backward_first", *ctx.saved_tensors, dy, dw)
-        return None, dw
+        dfirst, dw, db = map(dy.new_zeros, [(28, 32), (32, 3, 3, 32), 32])
+        _call("backward_stem", *ctx.saved_tensors, dy, dfirst, dw, db)
+        return None, dfirst, dw.permute(0, 3, 1, 2) * ctx.scale, db * ctx.scale, None
 
 
 class _Third(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight, bias):
         y = x.new_empty(len(x), 16, 16, 64)
-        _call("forward_third", x, _planes(weight), bias, None, y, None)
+        _call("forward_third", x, _planes(weight), bias, y)
         ctx.save_for_backward(x, weight, y)
         return y
 
@@ -81,24 +89,20 @@ class _Third(torch.autograd.Function):
         return dx, (_TO_PLANES.T @ du).view(3, 3, 32, 64).permute(3, 2, 0, 1), db
 
 
-class _Pooled(torch.autograd.Function):
+class _Fourth(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, x, weight, bias, name, dropout):
-        count, side, _, width = x.shape
-        y = x.new_empty(count, side // 2, side // 2, width)
-        winner = torch.empty_like(y, dtype=torch.int32)
-        kept = dropout_bits(y.numel()) if dropout else None
-        _call(f"forward_{name}", x, _planes(weight), bias, kept, y, winner)
-        ctx.save_for_backward(x, weight.permute(0, 2, 3, 1), y, winner)
-        ctx.layer, ctx.scale = name, 2 if dropout else 1
+    def forward(ctx, x, weight, bias, dropout):
+        kept, y, winner = _pooled_output(ctx, (len(x), 8, 8, 64), dropout)
+        _call("forward_fourth", x, _planes(weight), bias, kept, y, winner)
+        ctx.save_for_backward(x, weight.permute(0, 2, 3, 1) * ctx.scale, y, winner)
         return y
 
     @staticmethod
     def backward(ctx, dy):
-        x, w, y, winner = ctx.saved_tensors
-        dx, dw, db = torch.empty_like(x), x.new_zeros(w.shape), x.new_zeros(len(w))
-        _call(f"backward_{ctx.layer}", x, w * ctx.scale, y, winner, dy, dx, dw, db)
-        return dx, dw.permute(0, 3, 1, 2) * ctx.scale, db * ctx.scale, None, None
+        dx = dy.new_empty(len(dy), 16, 16, 64)
+        dw, db = dy.new_zeros(64, 3, 3, 64), dy.new_zeros(64)
+        _call("backward_fourth", *ctx.saved_tensors, dy, dx, dw, db)
+        return dx, dw.permute(0, 3, 1, 2) * ctx.scale, db * ctx.scale, None
 
 
 class _Features(nn.Sequential):
@@ -112,10 +116,10 @@ class _Features(nn.Sequential):
         first, second, third, fourth = (m for m in self if isinstance(m, nn.Conv2d))
         weights = first.weight.permute(2, 3, 1, 0).reshape(27, 32)
         x = F.pad(x.permute(0, 2, 3, 1), [0, 0, 1, 1, 1, 1])
-        x = _First.apply(x, torch.cat([weights, first.bias[None]]))
-        x = _Pooled.apply(x, second.weight, second.bias, "second", self.training)
+        weights = torch.cat([weights, first.bias[None]])
+        x = _Stem.apply(x, weights, second.weight, second.bias, self.training)
         x = _Third.apply(x, third.weight, third.bias)
-        x = _Pooled.apply(x, fourth.weight, fourth.bias, "fourth", self.training)
+        x = _Fourth.apply(x, fourth.weight, fourth.bias, self.training)
         return x.permute(0, 3, 1, 2).flatten(1)
 
 
