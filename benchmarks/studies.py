@@ -6,6 +6,8 @@ from functools import lru_cache
 from pathlib import Path
 from statistics import fmean
 
+import fast_cnn
+
 from rwalk_avalanche.bench.arguments import make_parser
 from rwalk_avalanche.bench.config import METHODS
 from rwalk_avalanche.bench.data import load_data
@@ -15,14 +17,17 @@ from rwalk_avalanche.bench.sweep import sweep
 from rwalk_avalanche.bench.tables import runs_csv
 
 RESULTS = Path(__file__).parent / "results"
+# One short training for every method, where the tuned recipe gives each its own.
+ALIKE = "--steps 500 --lr 3e-3 --schedule cosine --augment warp"
 PANELS = {
-    "Multi-head": "--head multi",
-    "Single-head, 10 exemplars a class": "--exemplars 10",
+    "Multi-head": f"--head multi {ALIKE}",
+    "Single-head, 10 exemplars a class": f"--exemplars 10 {ALIKE}",
 }
 _load = lru_cache(load_data)
 
 
-def parse(description, seeds):
+def parse(description, seeds, **switches):
+    """The shared flags, and a script's own switches, given with their help."""
     cli = argparse.ArgumentParser(description=description)
     cli.add_argument("--dataset", default="mnist")
     cli.add_argument("--data-root", type=Path, default=Path("~/.avalanche/data"))
@@ -31,7 +36,15 @@ def parse(description, seeds):
     cli.add_argument("--device", default="cpu")
     cli.add_argument("--work", type=Path, default=Path("results/studies"))
     cli.add_argument("--out", type=Path, default=RESULTS)
-    return cli.parse_args()
+    cli.add_argument("--fast-cnn", action="store_true", help="see fast_cnn.py")
+    for name, text in switches.items():
+        cli.add_argument(f"--{name}", action="store_true", help=text)
+    args = cli.parse_args()
+    if args.fast_cnn:
+        if args.jobs != 1:
+            cli.error("--fast-cnn runs in one process, so it needs --jobs 1")
+        fast_cnn.install()
+    return args
 
 
 def run(args, commands):

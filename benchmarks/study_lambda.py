@@ -1,14 +1,14 @@
-"""Sensitivity to λ, on the validation split: the tuned recipe at lr 0.003."""
+"""Sensitivity to λ, on the validation split."""
 
 from matplotlib.figure import Figure
 from studies import PANELS, curves, parse, run, save
 
-POWERS = {"rwalk": range(-3, 3), "ewc": range(-1, 5), "pi": range(-3, 3)}
+POWERS = {"rwalk": range(-3, 3), "ewc": range(0, 7), "pi": range(-3, 3)}
 args = parse(__doc__, seeds=["100"])
 figure, results = Figure((10, 4), layout="constrained"), []
 for axes, (title, flags) in zip(figure.subplots(1, 2), PANELS.items()):
     commands = [
-        f"run --validation --lr 3e-3 {flags} --method {method} --lambda 1e{power}"
+        f"run --validation {flags} --method {method} --lambda 1e{power}"
         for method, powers in POWERS.items()
         for power in powers
     ]

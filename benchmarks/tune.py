@@ -70,6 +70,7 @@ if __name__ == "__main__":
         "single": [method for method in START if method != "builtin"],
     }.items():
         rows = tuned.setdefault(protocol, {})
-        rows.update({m: search(args, m, protocol, log) for m in methods})
+        for method in methods:
+            rows.setdefault(method, {}).update(search(args, method, protocol, log))
     path.write_text(json.dumps(tuned, indent=1) + "\n")
     save(args, "tuning", log.values())
