@@ -28,7 +28,7 @@ _TO_PLANES = torch.kron(_G, _G).float()  # G w G', for a flattened w
 def _library():
     with TemporaryDirectory() as folder:
         source, built = Path(__file__).with_suffix(".c"), f"{folder}/fast_cnn.so"
-        flags = "-O2 -march=native -fno-strict-aliasing -shared -fPIC".split()
+        flags = ["-O2", "-march=native", "-fno-strict-aliasing", "-shared", "-fPIC"]
         subprocess.run(["gcc", *flags, source, "-o", built], check=True)
         return ctypes.CDLL(built)
 
