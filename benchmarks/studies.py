@@ -19,10 +19,8 @@ from rwalk_avalanche.bench.tables import runs_csv
 RESULTS = Path(__file__).parent / "results"
 # One short training for every method, where the tuned recipe gives each its own.
 ALIKE = "--steps 500 --lr 3e-3 --schedule cosine --augment warp"
-PANELS = {
-    "Multi-head": f"--head multi {ALIKE}",
-    "Single-head, 10 exemplars a class": f"--exemplars 10 {ALIKE}",
-}
+MULTI, REPLAY = "Multi-head", "Single-head, 10 exemplars a class"
+PANELS = {MULTI: f"--head multi {ALIKE}", REPLAY: f"--exemplars 10 {ALIKE}"}
 _load = lru_cache(load_data)
 
 

@@ -1,16 +1,16 @@
 """How the split of classes into tasks, and their order, moves the results."""
 
 from matplotlib.figure import Figure
-from studies import PANELS, curves, parse, run, save
+from studies import MULTI, PANELS, REPLAY, curves, parse, run, save
 
 ORDERS = range(1, 5)
+LAMBDA = {MULTI: 1, REPLAY: 0.1}
 args = parse(__doc__, seeds=["0"])
 figure, results = Figure((10, 4), layout="constrained"), []
-panels = zip(figure.subplots(1, 2), PANELS.items(), (1, 0.1))
-for axes, (title, flags), strength in panels:
+for axes, (title, flags) in zip(figure.subplots(1, 2), PANELS.items()):
     commands = [
         f"run {flags} --method {method} --class-order-seed {order}"
-        for method in (f"rwalk --lambda {strength}", "vanilla")
+        for method in (f"rwalk --lambda {LAMBDA[title]}", "vanilla")
         for order in ORDERS
     ]
     panel = run(args, commands)

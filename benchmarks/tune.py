@@ -2,7 +2,9 @@
 
 λ moves by factors of 10 while the average accuracy rises, and then the learning rate
 moves by factors of 3. For multi-head, where the methods end up close, λ then moves by
-factors of 3 too. The choice is written into the package.
+factors of 3 too. Every search has the settings that all rows share. Its choice is
+written into the package, unless the row has a longer training of its own: trials.py
+chose those.
 """
 
 import json
@@ -13,7 +15,7 @@ from studies import parse, run, save
 from rwalk_avalanche.bench.recipes import TUNED, default_exemplars
 
 START = {"ewc": 100, "pi": 1, "rwalk": 1, "builtin": 1, "vanilla": None}
-FLAGS = {"strength": "--lambda", "lr": "--lr"}
+FLAGS = {"strength": "--lambda"}
 
 
 def times(value, factor):
@@ -32,7 +34,7 @@ def climb(score, settings, key, factor):
     return best
 
 
-def search(args, method, protocol, log):
+def search(args, shared, method, protocol, log):
     head = "multi" if protocol == "multi" else "single"
     budget = default_exemplars(args.dataset) if protocol == "replay" else 0
     # Without exemplars, one training gives both heads.
@@ -42,7 +44,8 @@ def search(args, method, protocol, log):
     )
 
     def score(settings):
-        flags = " ".join(f"{FLAGS[key]} {value}" for key, value in settings.items())
+        chosen = {**shared, **settings}.items()
+        flags = " ".join(f"{FLAGS.get(k, f'--{k}')} {v}" for k, v in chosen)
         results = [
             r for r in run(args, [f"{row} {flags}"]) if r["config"]["head"] == head
         ]
@@ -71,6 +74,8 @@ if __name__ == "__main__":
     }.items():
         rows = tuned.setdefault(protocol, {})
         for method in methods:
-            rows.setdefault(method, {}).update(search(args, method, protocol, log))
+            best = search(args, tuned["all"], method, protocol, log)
+            if "steps" not in rows.get(method, {}):
+                rows[method] = best
     path.write_text(json.dumps(tuned, indent=1) + "\n")
     save(args, "tuning", log.values())
