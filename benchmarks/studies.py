@@ -29,7 +29,8 @@ def parse(description, seeds, **switches):
     cli = argparse.ArgumentParser(description=description)
     cli.add_argument("--dataset", default="mnist")
     cli.add_argument("--data-root", type=Path, default=Path("~/.avalanche/data"))
-    cli.add_argument("--seeds", nargs="+", default=seeds)
+    if seeds:
+        cli.add_argument("--seeds", nargs="+", default=seeds)
     cli.add_argument("--jobs", type=int, default=1)
     cli.add_argument("--device", default="cpu")
     cli.add_argument("--work", type=Path, default=Path("results/studies"))
@@ -45,10 +46,11 @@ def parse(description, seeds, **switches):
     return args
 
 
-def run(args, commands):
+def run(args, commands, seeds=None):
     """The results of these rwalk-bench commands. Finished ones in --work are reused."""
     data, rows = _load(args.dataset, args.data_root), {}
-    shared = ["--no-intransigence", "--device", args.device, "--seeds", *args.seeds]
+    shared = ["--no-intransigence", "--device", args.device]
+    shared += ["--seeds", *(seeds or args.seeds)]
     for command in commands:
         rows.update(plan(make_parser().parse_args(command.split() + shared), data))
     results, failures = sweep(rows, data, Store(args.work), args.jobs)
