@@ -1,0 +1,41 @@
+"""Paper rows from the starting point of the first author's code, in place of ours.
+
+That code draws each weight from a normal of deviation 0.1, cut at two deviations, sets
+each bias to 0.1, and centres CIFAR-100 on a scale of 0 to 1 without standardising it.
+"""
+
+from unittest.mock import patch
+
+from studies import parse, run, save
+from torch import nn
+
+from rwalk_avalanche.bench import data, methods
+
+ROWS = {
+    "mnist": "--methods vanilla ewc pi rwalk",
+    "cifar100": "--methods vanilla --exemplars 0 --heads multi single",
+}
+args = parse(__doc__, seeds=["0", "1", "2"])
+args.work /= "start"  # these runs have the configurations of ordinary ones
+build_model = methods.build_model
+
+
+def build_wide_model(*arguments):
+    network = build_model(*arguments)
+    for name, values in network.named_parameters():
+        if name.endswith("bias"):
+            nn.init.constant_(values, 0.1)
+        else:
+            nn.init.trunc_normal_(values, std=0.1, a=-0.2, b=0.2)
+    return network
+
+
+if args.jobs != 1:
+    raise SystemExit("the other start is set in this process, so it needs --jobs 1")
+centred = data._STATISTICS["cifar100"].copy()
+centred[1] = 255
+with (
+    patch.object(methods, "build_model", build_wide_model),
+    patch.dict(data._STATISTICS, cifar100=centred),
+):
+    save(args, "start", run(args, [f"compare --recipe paper {ROWS[args.dataset]}"]))
