@@ -15,6 +15,15 @@ ROWS = {
     "mnist": "--methods vanilla ewc pi rwalk",
     "cifar100": "--methods vanilla --exemplars 0 --heads multi single",
 }
+# Whether this start helps multi-head RWalk on MNIST's validation split.
+TRIALS = [
+    f"run --validation --head multi --steps 2000 --lr 1e-3 {flags}"
+    for flags in (
+        "--lambda 0.1 --schedule constant --augment none",
+        "--lambda 0.3 --schedule constant --augment none",
+        "--lambda 0.3 --schedule cosine --augment warp",
+    )
+]
 args = parse(__doc__, seeds=["0", "1", "2"])
 args.work /= "start"  # these runs have the configurations of ordinary ones
 build_model = methods.build_model
@@ -38,4 +47,7 @@ with (
     patch.object(methods, "build_model", build_wide_model),
     patch.dict(data._STATISTICS, cifar100=centred),
 ):
-    save(args, "start", run(args, [f"compare --recipe paper {ROWS[args.dataset]}"]))
+    results = run(args, [f"compare --recipe paper {ROWS[args.dataset]}"])
+    if args.dataset == "mnist":
+        results += run(args, TRIALS, ["100", "101", "102"])
+save(args, "start", results)
