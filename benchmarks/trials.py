@@ -8,10 +8,23 @@ import csv
 
 from studies import RESULTS, parse, run, save
 
-SETTINGS = (
-    "method head steps batch_size lr schedule augment lambda alpha delta_t fisher "
-    "exemplars selection mixing repeats"
-).split()
+SETTINGS = [
+    "method",
+    "head",
+    "steps",
+    "batch_size",
+    "lr",
+    "schedule",
+    "augment",
+    "lambda",
+    "alpha",
+    "delta_t",
+    "fisher",
+    "exemplars",
+    "selection",
+    "mixing",
+    "repeats",
+]
 
 args, results = parse(__doc__, seeds=None), []
 with (RESULTS / f"trials_{args.dataset}.csv").open(encoding="utf-8-sig") as file:

@@ -9,7 +9,16 @@ from rwalk_avalanche.bench.recipes import make_config
 from rwalk_avalanche.bench.report import read_folder
 
 RESULTS = Path(__file__).parents[1] / "benchmarks/results"
-GIVEN = "dataset data_sha256 tasks validation model recipe device bf16".split()
+GIVEN = [
+    "dataset",
+    "data_sha256",
+    "tasks",
+    "validation",
+    "model",
+    "recipe",
+    "device",
+    "bf16",
+]
 pytestmark = pytest.mark.parametrize("dataset", ["mnist", "cifar100"])
 
 
