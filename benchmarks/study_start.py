@@ -43,10 +43,8 @@ if args.jobs != 1:
     raise SystemExit("the other start is set in this process, so it needs --jobs 1")
 centred = data._STATISTICS["cifar100"].copy()
 centred[1] = 255
-with (
-    patch.object(methods, "build_model", build_wide_model),
-    patch.dict(data._STATISTICS, cifar100=centred),
-):
+wide = patch.object(methods, "build_model", build_wide_model)
+with wide, patch.dict(data._STATISTICS, cifar100=centred):
     results = run(args, [f"compare --recipe paper {ROWS[args.dataset]}"])
     if args.dataset == "mnist":
         results += run(args, TRIALS, ["100", "101", "102"])
