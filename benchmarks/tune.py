@@ -3,8 +3,8 @@
 λ moves by factors of 10 while the average accuracy rises, and then the learning rate
 moves by factors of 3. For multi-head, where the methods end up close, λ then moves by
 factors of 3 too. Every search has the settings that all rows share. Its choice is
-written into the package, unless the row has a longer training of its own: trials.py
-chose those.
+written into the package, unless the row has a schedule of its own, for which the
+search's rate would not hold.
 """
 
 import json
@@ -75,7 +75,8 @@ if __name__ == "__main__":
         rows = tuned.setdefault(protocol, {})
         for method in methods:
             best = search(args, tuned["all"], method, protocol, log)
-            if "steps" not in rows.get(method, {}):
-                rows[method] = best
+            row = rows.setdefault(method, {})
+            if "schedule" not in row:
+                row.update(best)
     path.write_text(json.dumps(tuned, indent=1) + "\n")
     save(args, "tuning", log.values())
