@@ -4,9 +4,9 @@ import statistics
 
 import torch
 from common import naive, parser, random_stream, save, seconds
+from rwalk_avalanche.fisher import per_sample_fisher
 
 from rwalk_avalanche.bench.models import build_model
-from rwalk_avalanche.fisher import per_sample_fisher
 
 
 def loop(strategy, exact):

@@ -1,74 +1,83 @@
-"""Riemannian Walk (Chaudhry et al., ECCV 2018) as plugins for Avalanche.
+"""Riemannian Walk (Chaudhry et al., ECCV 2018) for Avalanche, and for any other loop.
 
 The names in ``__all__`` are the public interface. They load on first use, so that
-``rwalk-bench --help`` does not wait for torch.
+``RWalk`` does not wait for Avalanche, nor ``rwalk-bench --help`` for torch.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, List
 
+from . import _released_paths
+
 if TYPE_CHECKING:
-    from .checkpoint import save_checkpoint
-    from .logger import TidyCSVLogger
-    from .masking import LossMaskPlugin
-    from .measures import average_accuracy, forgetting, intransigence, task_forgetting
-    from .metrics import rwalk_metrics
-    from .plots import plot_matrix, plot_measures, plot_plane, plot_tasks
-    from .plugins import EWCPlusPlusPlugin, PathIntegralPlugin, RWalkPlugin
-    from .reference import reference_accuracies
-    from .replay import ExemplarReplayPlugin
-    from .results import load_result
-    from .selection import (
-        EntropySelectionStrategy,
-        MeanOfFeaturesSelectionStrategy,
-        PlaneDistanceSelectionStrategy,
-        UniformSelectionStrategy,
+    from ._avalanche.checkpoint import save_checkpoint as save_checkpoint
+    from .core.any_loop import EWCPlusPlus as EWCPlusPlus
+    from .core.any_loop import PathIntegral as PathIntegral
+    from .core.any_loop import RWalk as RWalk
+    from .metrics.logger import TidyCSVLogger as TidyCSVLogger
+    from .metrics.measures import average_accuracy as average_accuracy
+    from .metrics.measures import forgetting as forgetting
+    from .metrics.measures import intransigence as intransigence
+    from .metrics.measures import task_forgetting as task_forgetting
+    from .metrics.plugin import rwalk_metrics as rwalk_metrics
+    from .metrics.reference import reference_accuracies as reference_accuracies
+    from .plugins.loss_mask import LossMaskPlugin as LossMaskPlugin
+    from .plugins.regularisers import EWCPlusPlusPlugin as EWCPlusPlusPlugin
+    from .plugins.regularisers import PathIntegralPlugin as PathIntegralPlugin
+    from .plugins.regularisers import RWalkPlugin as RWalkPlugin
+    from .replay.buffer import PerClassBuffer as PerClassBuffer
+    from .replay.exemplar_replay import ExemplarReplayPlugin as ExemplarReplayPlugin
+    from .replay.selection import EntropySelectionStrategy as EntropySelectionStrategy
+    from .replay.selection import (
+        MeanOfFeaturesSelectionStrategy as MeanOfFeaturesSelectionStrategy,
     )
-    from .storage import PerClassBuffer
+    from .replay.selection import (
+        PlaneDistanceSelectionStrategy as PlaneDistanceSelectionStrategy,
+    )
+    from .replay.selection import UniformSelectionStrategy as UniformSelectionStrategy
+    from .results.files import load_result as load_result
+    from .results.plots import plot_matrix as plot_matrix
+    from .results.plots import plot_measures as plot_measures
+    from .results.plots import plot_plane as plot_plane
+    from .results.plots import plot_tasks as plot_tasks
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "EWCPlusPlusPlugin",
-    "EntropySelectionStrategy",
-    "ExemplarReplayPlugin",
-    "LossMaskPlugin",
-    "MeanOfFeaturesSelectionStrategy",
-    "PathIntegralPlugin",
-    "PerClassBuffer",
-    "PlaneDistanceSelectionStrategy",
-    "RWalkPlugin",
-    "TidyCSVLogger",
-    "UniformSelectionStrategy",
-    "average_accuracy",
-    "forgetting",
-    "intransigence",
-    "load_result",
-    "plot_matrix",
-    "plot_measures",
-    "plot_plane",
-    "plot_tasks",
-    "reference_accuracies",
-    "rwalk_metrics",
-    "save_checkpoint",
-    "task_forgetting",
-]
+_NAMES_BY_MODULE = {
+    "_avalanche.checkpoint": ["save_checkpoint"],
+    "core.any_loop": ["EWCPlusPlus", "PathIntegral", "RWalk"],
+    "metrics.logger": ["TidyCSVLogger"],
+    "metrics.measures": [
+        "average_accuracy",
+        "forgetting",
+        "intransigence",
+        "task_forgetting",
+    ],
+    "metrics.plugin": ["rwalk_metrics"],
+    "metrics.reference": ["reference_accuracies"],
+    "plugins.loss_mask": ["LossMaskPlugin"],
+    "plugins.regularisers": ["EWCPlusPlusPlugin", "PathIntegralPlugin", "RWalkPlugin"],
+    "replay.buffer": ["PerClassBuffer"],
+    "replay.exemplar_replay": ["ExemplarReplayPlugin"],
+    "replay.selection": [
+        "EntropySelectionStrategy",
+        "MeanOfFeaturesSelectionStrategy",
+        "PlaneDistanceSelectionStrategy",
+        "UniformSelectionStrategy",
+    ],
+    "results.files": ["load_result"],
+    "results.plots": ["plot_matrix", "plot_measures", "plot_plane", "plot_tasks"],
+}
+_HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+__all__ = sorted(_HOMES)
 
-# Lightest first: the search stops at the first module that has the name.
-_MODULES = (
-    "measures results plots plugins selection storage replay masking metrics "
-    "reference logger checkpoint"
-)
+_released_paths.register()
 
 
 def __getattr__(name: str) -> Any:
-    if name in __all__:
-        for module in _MODULES.split():
-            found = getattr(import_module(f".{module}", __name__), name, None)
-            if found is not None:
-                globals()[name] = found
-                return found
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
 
 
 def __dir__() -> List[str]:

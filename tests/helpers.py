@@ -143,3 +143,12 @@ def through_file(state):
     torch.save(state, file)
     file.seek(0)
     return torch.load(file, weights_only=True)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.out = nn.LSTM(1, 4, batch_first=True), nn.Linear(4, 6)
+
+    def forward(self, x):
+        return self.out(self.rnn(x[..., None])[0][:, -1])

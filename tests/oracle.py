@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import torch
 from avalanche.core import SupervisedPlugin
+from avalanche.models import MultiTaskModule
 
 
 def padded(value, like):
@@ -65,7 +66,7 @@ class Oracle(SupervisedPlugin):
             like = pairs[-1][0]
             pairs = [(padded(g, like), padded(d, like)) for g, d in pairs]
             F = padded(self.F.get(name), like)
-            if finite:
+            if finite and name in self.used:
                 mean = sum(g**2 for g, _ in pairs) / finite
                 F = self.alpha * mean + (1 - self.alpha) * F
             self.F[name] = F
@@ -82,7 +83,7 @@ class Oracle(SupervisedPlugin):
         self.end_window()
         for name, s in self.s.items():
             S = padded(self.S.get(name), s)
-            if self.kind == "pi":
+            if self.kind == "pi" or name not in self.used:
                 self.S[name] = S + s
             else:
                 self.S[name] = (S + s) / 2 if self.tasks else s
@@ -125,3 +126,14 @@ def herding_by_brute_force(features, count):
     while len(picks) < count:
         picks.append(min((i for i in range(len(unit)) if i not in picks), key=miss))
     return picks
+
+
+@torch.no_grad()
+def by_hand(model, experience, classes=range(6)):
+    classes, right = list(classes), 0
+    for x, y, t in experience.dataset:
+        logits = (
+            model(x[None], t) if isinstance(model, MultiTaskModule) else model(x[None])
+        )
+        right += classes[logits[0, classes].argmax()] == y
+    return int(right) / len(experience.dataset)

@@ -19,24 +19,28 @@ SOURCE = ROOT / "rwalk_avalanche"
 # For each module of Avalanche, the names that it gains, by the module that has them.
 EXPORTS = {
     "avalanche.training.plugins.rwalk": {
-        "plugins": ["RWalkPlugin", "EWCPlusPlusPlugin", "PathIntegralPlugin"],
+        "plugins.regularisers": [
+            "RWalkPlugin",
+            "EWCPlusPlusPlugin",
+            "PathIntegralPlugin",
+        ],
     },
     "avalanche.training.plugins": {
-        "plugins": ["EWCPlusPlusPlugin", "PathIntegralPlugin"],
-        "replay": ["ExemplarReplayPlugin"],
-        "masking": ["LossMaskPlugin"],
+        "plugins.regularisers": ["EWCPlusPlusPlugin", "PathIntegralPlugin"],
+        "replay.exemplar_replay": ["ExemplarReplayPlugin"],
+        "plugins.loss_mask": ["LossMaskPlugin"],
     },
     "avalanche.training": {
-        "selection": [
+        "replay.selection": [
             "UniformSelectionStrategy",
             "PlaneDistanceSelectionStrategy",
             "EntropySelectionStrategy",
             "MeanOfFeaturesSelectionStrategy",
         ],
-        "storage": ["PerClassBuffer"],
-        "reference": ["reference_accuracies"],
+        "replay.buffer": ["PerClassBuffer"],
+        "metrics.reference": ["reference_accuracies"],
     },
-    "avalanche.evaluation.metrics": {"metrics": ["rwalk_metrics"]},
+    "avalanche.evaluation.metrics": {"metrics.plugin": ["rwalk_metrics"]},
 }
 HOME = {
     name: target.replace(".rwalk", "")
@@ -58,12 +62,15 @@ def needed_modules():
     while todo:
         module = todo.pop()
         if module not in found:
-            found[module] = (SOURCE / f"{module}.py").read_text("utf-8")
+            path = SOURCE / f"{module.replace('.', '/')}.py"
+            found[module] = path.read_text("utf-8")
             for node in ast.walk(ast.parse(found[module])):
                 if isinstance(node, ast.ImportFrom) and node.level:
-                    todo += (
+                    package = module.split(".")[: -node.level]
+                    names = (
                         [node.module] if node.module else [a.name for a in node.names]
                     )
+                    todo += [".".join([*package, name]) for name in names]
     return found
 
 
@@ -95,7 +102,11 @@ def export(checkout):
     """Return the paths that were written."""
     plugin, *packages = EXPORTS
     names = [name for names in EXPORTS[plugin].values() for name in names]
-    files = {f"avalanche/_rwalk/{m}.py": text for m, text in needed_modules().items()}
+    files = {}
+    for module, text in needed_modules().items():
+        path = f"avalanche/_rwalk/{module.replace('.', '/')}.py"
+        files[path] = text
+        files[f"{path.rpartition('/')[0]}/__init__.py"] = ""
     files["avalanche/_rwalk/__init__.py"] = '"""The parts of Riemannian Walk."""'
     files[plugin.replace(".", "/") + ".py"] = "".join(
         [

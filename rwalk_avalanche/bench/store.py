@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__, average_accuracy, forgetting, intransigence, load_result
-from ..checks import check_number, check_stamp, stamp
-from ..files import atomic_write
-from ..results import FORMAT_VERSION
+from .._atomic import atomic_write
+from ..core.checks import check_number, check_stamp, stamp
+from ..results.files import FORMAT_VERSION
 from .config import Config
 
 

@@ -10,7 +10,7 @@ from statistics import fmean, stdev
 from typing import Any, Iterable, NamedTuple, Sequence
 
 from .. import average_accuracy, forgetting, intransigence
-from ..cells import csv_text, latex_text, markdown_text
+from ..results.escaping import csv_text, latex_text, markdown_text
 from .config import METHODS
 from .published import published
 

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from .. import ExemplarReplayPlugin, reference_accuracies, rwalk_metrics
-from ..checks import check_stamp, stamp
-from ..files import atomic_write
+from .._atomic import atomic_write
+from ..core.checks import check_stamp, stamp
 from .config import Config
 from .data import Data
 from .icarl import nearest_mean_classifier

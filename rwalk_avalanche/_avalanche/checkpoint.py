@@ -1,0 +1,67 @@
+"""Saving a whole strategy, where Avalanche's ``save_checkpoint`` fails."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from copy import copy
+from pathlib import Path
+from typing import Any
+
+import dill
+import torch
+from avalanche import checkpointing
+
+from .._atomic import atomic_write
+from .strategies import Strategy
+
+
+def save_checkpoint(strategy: Strategy, path: str | os.PathLike[str]) -> None:
+    """Save the model, optimizer, plugins, metrics and random state, atomically.
+
+    Call it between experiences, and resume with Avalanche's ``maybe_load_checkpoint``.
+    The file is a pickle: load only your own, with the same torch and Avalanche.
+
+    Example::
+
+        from avalanche.checkpointing import maybe_load_checkpoint
+
+        strategy = make_strategy(plugins=[RWalkPlugin(), ExemplarReplayPlugin(10)])
+        strategy, done = maybe_load_checkpoint(strategy, "strategy.pt")
+        for experience in benchmark.train_stream[done:]:
+            strategy.train(experience)
+            save_checkpoint(strategy, "strategy.pt")
+    """
+    if strategy.device.type != "cpu":
+        strategy = copy(strategy)
+        strategy._device_random_state = _DeviceRandomState(strategy.device)
+    before = dill.settings["byref"]
+    dill.settings["byref"] = True  # dill cannot pickle torch's optimizers by value
+    try:
+        with atomic_write(Path(path)) as file, warnings.catch_warnings():
+            # torch.optim hides its submodules from dill's check, but not from pickle.
+            warnings.filterwarnings(
+                "ignore", "Cannot locate reference to .*torch.optim"
+            )
+            checkpointing.save_checkpoint(strategy, file)
+    finally:
+        dill.settings["byref"] = before
+
+
+class _DeviceRandomState:
+    """Restores a device's random state as it is unpickled. Avalanche saves none."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def __reduce__(self) -> Any:
+        state = torch.get_device_module(self.device).get_rng_state(self.device)
+        return _restore_random_state, (str(self.device), state.tolist())
+
+
+def _restore_random_state(device_name: str, state: list[int]) -> None:
+    """Checkpoints name this function, so it keeps its name and module."""
+    device = torch.device(device_name)
+    module = torch.get_device_module(device)
+    if module.is_available() and (device.index or 0) < module.device_count():
+        module.set_rng_state(torch.tensor(state, dtype=torch.uint8), device)

@@ -1,0 +1,94 @@
+"""Reading and replacing the data loaders that strategies make."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from avalanche.benchmarks.utils.data_loader import (
+    MultiDatasetDataLoader,
+    SingleDatasetDataLoader,
+    TaskBalancedDataLoader,
+)
+from avalanche.distributed import DistributedHelper
+from torch.utils.data import DataLoader, DistributedSampler, default_collate
+
+from .strategies import Strategy, overrides
+
+# The template's make_train_dataloader passes all of these, as nobody does by hand.
+_STOCK_OPTIONS = {"num_workers", "shuffle", "pin_memory", "drop_last"}
+
+
+def is_stock_balanced(loader: Any) -> bool:
+    """Whether the template, and not the user, chose to balance this loader's tasks."""
+    balanced = type(loader) is TaskBalancedDataLoader
+    return balanced and loader.loader_kwargs.keys() >= _STOCK_OPTIONS
+
+
+def use_plain_loader(strategy: Strategy) -> None:
+    """Swap a task-balanced loader for one that gives each sample once an epoch."""
+    options = strategy.dataloader.loader_kwargs
+    strategy.dataloader = SingleDatasetDataLoader(
+        strategy.adapted_dataset, strategy.train_mb_size, **options
+    )
+
+
+def task_sampling_rates(loader: Any) -> dict[int, float]:
+    """How often a sample of each task is drawn, if the loader balances tasks."""
+    if (
+        type(loader) is not TaskBalancedDataLoader
+        or not loader.oversample_small_datasets
+    ):
+        return {}
+    return {
+        int(data.targets_task_labels[0]): size * len(loader) / len(data)
+        for data, size in zip(loader.datasets, loader.batch_sizes)
+    }
+
+
+def collate_of(loader: Any) -> Any:
+    """The function that makes this loader's batches, or None if it is the default."""
+    options = getattr(loader, "loader_kwargs", {})
+    collate = options.get("collate_fn", getattr(loader, "collate_fn", None))
+    return None if collate is default_collate else collate
+
+
+def collate_for(strategy: Strategy, data: Any) -> Any:
+    """The function that makes batches of ``data`` which this strategy understands."""
+    own = None
+    if overrides(strategy, "make_eval_dataloader"):
+        before = strategy.adapted_dataset, strategy.dataloader
+        try:
+            strategy.adapted_dataset = data
+            strategy.make_eval_dataloader()
+            own = collate_of(strategy.dataloader)
+        finally:
+            strategy.adapted_dataset, strategy.dataloader = before
+    in_use = collate_of(getattr(strategy, "dataloader", None))
+    return own or collate_of(data) or in_use or default_collate
+
+
+def unpadded_length(strategy: Strategy) -> int | None:
+    """How many of this rank's samples are its own, if the loader pads its shards."""
+    loader = strategy.dataloader
+    sharded = isinstance(getattr(loader, "sampler", None), DistributedSampler)
+    if not sharded and not getattr(loader, "distributed_sampling", False):
+        return None
+    rank, ranks = DistributedHelper.rank, DistributedHelper.world_size
+    return len(range(rank, len(strategy.adapted_dataset), ranks))
+
+
+def datasets_behind(loader: Any) -> list[Any] | None:
+    """The datasets whose concatenation the loader indexes, if that is all it does."""
+    if type(loader) is DataLoader and loader.batch_sampler is not None:
+        return [loader.dataset]
+    if isinstance(loader, MultiDatasetDataLoader) and all(
+        getattr(type(loader), method) is getattr(MultiDatasetDataLoader, method)
+        for method in ("__iter__", "_get_loader", "_make_pytorch_loader")
+    ):
+        return loader.datasets
+    return None
+
+
+def epoch_loader(loader: Any) -> DataLoader:
+    """The torch loader for one epoch of a loader that has :func:`datasets_behind`."""
+    return loader if isinstance(loader, DataLoader) else loader._get_loader()

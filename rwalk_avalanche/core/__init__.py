@@ -1,0 +1,1 @@
+"""The regularisers, in torch alone. Nothing here imports Avalanche."""

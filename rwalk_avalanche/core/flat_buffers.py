@@ -1,0 +1,77 @@
+"""Model-sized flat tensors, addressed by parameter name, that follow a model."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+
+def grew(old: Sequence[int], new: Sequence[int]) -> bool:
+    """Whether shape ``new`` contains shape ``old`` as its leading block."""
+    return len(old) == len(new) and all(a <= b for a, b in zip(old, new))
+
+
+class FlatBuffers:
+    """One flat tensor for each field, with a view into it for each parameter.
+
+    An equation over the whole model is then one operation on ``buffers[field]``.
+    The views have their parameters' strides, which keeps ``torch._foreach_*`` on its
+    fast path for channels-last models.
+    """
+
+    def __init__(self, fields: Iterable[str]) -> None:
+        self._flat = {field: torch.zeros(0) for field in fields}
+        self._signature: list[Any] = []
+        self.views: dict[str, dict[str, Tensor]] = {field: {} for field in self._flat}
+
+    def __getitem__(self, field: str) -> Tensor:
+        return self._flat[field]
+
+    def __contains__(self, field: str) -> bool:
+        return field in self._flat
+
+    @property
+    def templates(self) -> dict[str, Tensor]:
+        """A tensor of the right shape for each name that has room here."""
+        return next(iter(self.views.values()))
+
+    def fit(self, parameters: Mapping[str, Tensor]) -> None:
+        """Make room for ``parameters``, on their device, in at least single precision.
+
+        Names that are absent keep their values, in case they come back. So does the
+        leading block of a parameter that grew. Everything else starts at zero.
+        """
+        signature = [
+            (name, p.shape, p.stride(), p.dtype, p.device)
+            for name, p in parameters.items()
+        ]
+        if signature == self._signature or not parameters:
+            return
+        like = {**self.templates, **parameters}
+        double = any(p.dtype == torch.float64 for p in parameters.values())
+        dtype = torch.float64 if double else torch.float32
+        device = next(iter(parameters.values())).device
+        size = sum(p.numel() for p in like.values())
+        like = {name: torch.empty_like(p, device="meta") for name, p in like.items()}
+        for field in self._flat:  # one at a time, so that the peak is one more buffer
+            flat = torch.zeros(size, dtype=dtype, device=device)
+            views, offset = {}, 0
+            for name, p in like.items():
+                views[name] = flat.as_strided(p.shape, p.stride(), offset)
+                offset += p.numel()
+                old = self.views[field].get(name)
+                if old is not None and grew(old.shape, p.shape):
+                    views[name][tuple(map(slice, old.shape))].copy_(old)
+            self._flat[field], self.views[field] = flat, views
+        self._signature = signature
+
+    def export(self, field: str) -> dict[str, Tensor]:
+        """Copies of one field, by parameter name."""
+        return {name: view.clone() for name, view in self.views[field].items()}
+
+    def assign(self, field: str, values: Mapping[str, Tensor]) -> None:
+        """Overwrite one field for the names in ``values``."""
+        for name, value in values.items():
+            self.views[field][name].copy_(value)

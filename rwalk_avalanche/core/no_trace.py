@@ -1,0 +1,82 @@
+"""Contexts for extra work that must leave no trace in a model or in random states."""
+
+from __future__ import annotations
+
+import random
+from contextlib import contextmanager
+from copy import copy
+from typing import Any, Iterator
+
+import numpy as np
+import torch
+from torch import nn
+
+from .parameters import unwrap
+
+_CPU = torch.device("cpu")
+
+
+def random_states(device: torch.device = _CPU) -> list[Any]:
+    """The random states of Python, NumPy and torch, and that of ``device``."""
+    states = [random.getstate(), np.random.get_state(), torch.get_rng_state()]
+    if device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    return states
+
+
+def set_random_states(states: list[Any], device: torch.device = _CPU) -> None:
+    """Restore what :func:`random_states` returned."""
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    torch.set_rng_state(states[2])
+    if device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(states[3], device)
+
+
+@contextmanager
+def own_randomness(
+    seed: int | None = None, device: torch.device = _CPU
+) -> Iterator[None]:
+    """Draws inside the block, from ``seed`` if given, do not affect those after it."""
+    states = random_states(device)
+    try:
+        if seed is not None:
+            random.seed(seed)
+            np.random.seed(seed)
+            # torch.manual_seed would seed every device too.
+            torch.default_generator.manual_seed(seed)
+        yield
+    finally:
+        set_random_states(states, device)
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[nn.Module]:
+    """The bare model in eval mode, uncompiled, so that hooks added to it run.
+
+    Afterwards each module has the mode, attributes and buffers that it had before.
+    """
+    modules = list(model.modules())
+    modes = [module.training for module in modules]
+    containers: list[Any] = [vars(module) for module in modules]
+    containers += [
+        value
+        for module in modules
+        for value in vars(module).values()
+        if isinstance(value, (dict, list))
+    ]
+    contents = [copy(container) for container in containers]
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    try:
+        with torch.compiler.set_stance("force_eager"), own_randomness():
+            yield unwrap(model).eval()
+    finally:
+        for container, content in zip(containers, contents):
+            container.clear()
+            (container.update if isinstance(container, dict) else container.extend)(
+                content
+            )
+        for buffer, values in buffers:
+            buffer.data.copy_(values)
+        for module, mode in zip(modules, modes):
+            module.training = mode

@@ -1,0 +1,113 @@
+"""The paper's measures, as pure functions of an accuracy matrix.
+
+``accuracy[k - 1][j - 1]`` is a[k][j], the accuracy on task j after training task k, as
+a fraction. Rows may stop at the diagonal. None or NaN marks a missing entry.
+"""
+
+from __future__ import annotations
+
+import math
+from statistics import fmean
+from typing import Any, Optional, Sequence
+
+from ..core.checks import check_count
+
+Matrix = Sequence[Sequence[Optional[float]]]
+
+
+class MissingEntryError(ValueError):
+    """A measure needs an accuracy that is not there."""
+
+
+def _fraction(row: Any, index: int, what: str) -> float:
+    try:
+        value = row[index] if index < len(row) else None
+    except TypeError:
+        raise ValueError(f"{what} needs a list of rows, and got {row!r}") from None
+    try:
+        number = math.nan if value is None else float(value)
+    except (TypeError, ValueError):
+        raise ValueError(f"{what} is not a number: {value!r}") from None
+    if math.isnan(number):
+        raise MissingEntryError(f"{what} is missing")
+    if not 0 <= number <= 1:
+        raise ValueError(f"{what} must be a fraction in [0, 1], got {value!r}")
+    return number
+
+
+def entry(accuracy: Matrix, k: int, j: int) -> float:
+    """a[k][j], counting from 1."""
+    what = f"the accuracy on task {j} after task {k}"
+    return _fraction(accuracy[k - 1], j - 1, what)
+
+
+def _resolve(accuracy: Matrix, k: int | None) -> int:
+    if not len(accuracy):
+        raise ValueError("the accuracy matrix is empty")
+    if k is not None and check_count("k", k, low=1) > len(accuracy):
+        raise ValueError(f"k is {k}, but the matrix has {len(accuracy)} rows")
+    return len(accuracy) if k is None else int(k)
+
+
+def average_accuracy(accuracy: Matrix, k: int | None = None) -> float:
+    """A_k, the mean of a[k][j] over j ≤ k. Tasks weigh equally.
+
+    :param k: the number of tasks trained, by default all.
+
+    Example::
+
+        assert average_accuracy([[1.0], [0.5, 1.0]]) == 0.75
+    """
+    k = _resolve(accuracy, k)
+    return fmean(entry(accuracy, k, j) for j in range(1, k + 1))
+
+
+def forgetting_of(accuracy: Matrix, k: int, j: int) -> float:
+    """f_j^k = max over j ≤ l < k of a[l][j], less a[k][j]."""
+    return max(entry(accuracy, past, j) for past in range(j, k)) - entry(accuracy, k, j)
+
+
+def task_forgetting(accuracy: Matrix, k: int | None = None) -> list[float]:
+    """f_j^k for each j < k: the task's best earlier accuracy less its accuracy at k.
+
+    :param k: the number of tasks trained, by default all.
+
+    Example::
+
+        assert task_forgetting([[1.0], [0.5, 0.5], [0.75, 1.0, 1.0]]) == [0.25, -0.5]
+    """
+    k = _resolve(accuracy, k)
+    return [forgetting_of(accuracy, k, j) for j in range(1, k)]
+
+
+def forgetting(accuracy: Matrix, k: int | None = None) -> float:
+    """F_k, the mean of :func:`task_forgetting`. Below 0 is positive backward transfer.
+
+    :param k: the number of tasks trained, by default all. F_1 is undefined.
+
+    Example::
+
+        assert forgetting([[1.0], [0.75, 1.0]]) == 0.25
+    """
+    each = task_forgetting(accuracy, k)
+    if not each:
+        raise ValueError("forgetting is undefined at k=1: it needs two tasks")
+    return fmean(each)
+
+
+def intransigence(
+    accuracy: Matrix, reference: Sequence[float | None], k: int | None = None
+) -> float:
+    """I_k = a*_k − a[k][k]. Below 0 is positive forward transfer.
+
+    :param reference: a*_1, a*_2, ...: the accuracy on task k of a model trained jointly
+        on tasks 1 to k. Only a*_k is needed.
+    :param k: the number of tasks trained, by default all.
+
+    Example::
+
+        assert intransigence([[1.0], [0.5, 0.75]], reference=[None, 1.0]) == 0.25
+    """
+    k = _resolve(accuracy, k)
+    joint = _fraction(reference, k - 1, f"the reference accuracy of task {k}")
+    return joint - entry(accuracy, k, k)

@@ -1,0 +1,126 @@
+"""Run by test_distributed.py, under torchrun and in the test's own process."""
+
+import runpy
+import sys
+import warnings
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+from avalanche.distributed import DistributedHelper
+from avalanche.training import Naive
+from helpers import SGD, Heads, benchmark, growing, mlp, strategy, train, weights
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader
+
+from rwalk_avalanche import (
+    ExemplarReplayPlugin,
+    PathIntegralPlugin,
+    RWalk,
+    RWalkPlugin,
+    rwalk_metrics,
+)
+
+EXAMPLE = runpy.run_path(Path(__file__).parents[2] / "docs/examples/distributed.py")
+CASES = {
+    "growing": (growing, None, lambda: RWalkPlugin(1, delta_t=4)),
+    "heads": (Heads, [0, 1, 2], lambda: PathIntegralPlugin(0.02)),
+    "exact": (mlp, None, lambda: RWalkPlugin(1, fisher="exact", fisher_samples=9)),
+}
+
+
+def run(case, selection="mof"):
+    model, tasks, make = CASES[case]
+    plugin, replay = make(), ExemplarReplayPlugin(2, selection)
+    (metric,) = rwalk_metrics()
+    s = strategy(
+        [plugin, replay],
+        model=model,
+        cls=EXAMPLE["DistributedNaive"],
+        metrics=[metric],
+        train_mb_size=4 // DistributedHelper.world_size,
+    )
+    if selection != "mof":
+        torch.manual_seed(DistributedHelper.rank)
+    odd = benchmark(tasks=tasks, each=[4, 3]).test_stream  # shards need padding
+    for k, experience in enumerate(benchmark(tasks=tasks).train_stream, 1):
+        s.train(experience, shuffle=False)
+        s.eval(odd[:k])
+    s.model = DistributedHelper.unwrap_model(s.model)
+    return {
+        "weights": weights(s),
+        "importance": plugin.importance,
+        "exemplars": [x.tolist() for x, _, _ in replay.storage_policy.buffer],
+        "matrix": metric.matrix(),
+    }
+
+
+def shards(experience):
+    """This rank's sample from each half of each batch of four."""
+    own = range(DistributedHelper.rank, len(experience.dataset), 2)
+    return DataLoader(experience.dataset.subset(own))
+
+
+class Accumulating(Naive):
+    def training_epoch(self, **kwargs):
+        for i, self.mbatch in enumerate(shards(self.experience)):
+            with nullcontext() if i % 2 else self.model.no_sync():
+                self.mb_output = self.forward()
+                self.loss = self.criterion()
+                self._before_backward()
+                (self.loss / 2).backward()
+                self._after_backward()
+            if i % 2:
+                self._before_update()
+                self.optimizer.step()
+                self._after_update()
+                self.optimizer.zero_grad()
+
+
+def accumulate_in_plugin():
+    plugin = RWalkPlugin(1, delta_t=3)
+    s = train([plugin], model=lambda: DDP(mlp()), cls=Accumulating, train_epochs=1)
+    s.model = s.model.module
+    return weights(s), plugin.importance
+
+
+def accumulate_in_any_loop():
+    torch.manual_seed(0)
+    model = DDP(mlp())
+    rwalk, optimizer = RWalk(model.module, 1, delta_t=3), SGD(model.parameters())
+    for experience in benchmark().train_stream:
+        with rwalk.task(optimizer):
+            for i, (x, y, _) in enumerate(shards(experience)):
+                with nullcontext() if i % 2 else model.no_sync():
+                    (torch.nn.functional.cross_entropy(model(x), y) / 2).backward()
+                if i % 2:
+                    optimizer.step()
+                    optimizer.zero_grad()
+    return weights(rwalk), rwalk.importance
+
+
+def complaints():
+    from torch.distributed.fsdp import fully_shard
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        strategy([RWalkPlugin(), ExemplarReplayPlugin()]).train(
+            benchmark().train_stream[0]
+        )
+    found = [str(warning.message) for warning in caught]
+    try:
+        strategy([RWalkPlugin()], lambda: fully_shard(mlp())).train(
+            benchmark().train_stream
+        )
+    except ValueError as error:
+        found.append(str(error))
+    return found
+
+
+if __name__ == "__main__":
+    EXAMPLE["main"]()
+    results = {case: run(case) for case in CASES}
+    results.update(random=run("growing", "entropy"), complaints=complaints())
+    results.update(plugin=accumulate_in_plugin(), any_loop=accumulate_in_any_loop())
+    torch.save(results, Path(sys.argv[1]) / f"{DistributedHelper.rank}.pt")
+    torch.distributed.destroy_process_group()

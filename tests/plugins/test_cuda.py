@@ -1,0 +1,120 @@
+from functools import partial
+
+import pytest
+import torch
+from avalanche.checkpointing import maybe_load_checkpoint
+from avalanche.training import Naive
+from helpers import (
+    Recurrent,
+    benchmark,
+    gap,
+    growing,
+    mlp,
+    noisy,
+    on,
+    strategy,
+    through_file,
+    train,
+    weights,
+)
+
+from rwalk_avalanche import (
+    ExemplarReplayPlugin,
+    LossMaskPlugin,
+    RWalkPlugin,
+    reference_accuracies,
+    rwalk_metrics,
+    save_checkpoint,
+)
+from rwalk_avalanche.bench.cli import main
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def on_cpu(s):
+    return {name: p.cpu() for name, p in weights(s).items()}
+
+
+@pytest.mark.parametrize("model", [mlp, growing, Recurrent])
+@pytest.mark.parametrize("fisher", ["online", "exact"])
+def test_equals_the_cpu(model, fisher):
+    def run(device):
+        plugins = [
+            RWalkPlugin(1, fisher=fisher),
+            ExemplarReplayPlugin(2),
+            LossMaskPlugin("single"),
+        ]
+        s = train(plugins, model=model, device=device, metrics=rwalk_metrics())
+        return on_cpu(s), s.eval(benchmark().test_stream)
+
+    (ours, values), (expected, expected_values) = run("cuda"), run("cpu")
+    assert gap(ours, expected) < 5e-3
+    assert values == pytest.approx(expected_values, abs=0.03)
+
+
+def test_no_host_synchronisation_in_a_step():
+    def mode(name):
+        return lambda s: torch.cuda.set_sync_debug_mode(name)
+
+    guard = on(before_forward=mode("error"), after_training_iteration=mode("default"))
+    plugin = RWalkPlugin(1, delta_t=2)
+    try:
+        train([guard, plugin], device="cuda")
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert plugin.penalty() > 0
+
+
+def test_autocast_and_grad_scaler():
+
+    class Mixed(Naive):
+        def forward(self):
+            with torch.autocast("cuda"):
+                return super().forward().float()
+
+        def backward(self):
+            scaler.scale(self.loss).backward()
+
+        def optimizer_step(self):
+            scaler.step(self.optimizer)
+            scaler.update()
+
+    scaler = torch.amp.GradScaler(init_scale=256)
+    assert (
+        gap(
+            on_cpu(train([RWalkPlugin(1)], cls=Mixed, device="cuda")),
+            train([RWalkPlugin(1)]),
+        )
+        < 0.02
+    )
+
+
+@pytest.mark.parametrize("first, second", [("cpu", "cuda"), ("cuda", "cpu")])
+def test_state_moves_between_devices(first, second):
+    make, data = partial(RWalkPlugin, 1), benchmark().train_stream
+    old, new = make(), make()
+    trained, s = train([old], data[:1], device=first), strategy([new], device=second)
+    s.model.load_state_dict(trained.model.state_dict())
+    new.load_state_dict(through_file(old.state_dict()))
+    s.train(data[1:], shuffle=False)
+    assert gap(on_cpu(s), train([make()])) < 1e-3
+
+
+def test_the_runner(tmp_path):
+    assert main(f"compare --device cuda --steps 20 --out {tmp_path}".split()) == 0
+
+
+def test_a_checkpoint_holds_the_devices_random_state(tmp_path):
+    s = train([RWalkPlugin()], device="cuda")
+    save_checkpoint(s, tmp_path / "strategy.pt")
+    expected = torch.rand(3, device="cuda")
+    maybe_load_checkpoint(strategy(), tmp_path / "strategy.pt")
+    assert torch.equal(torch.rand(3, device="cuda"), expected)
+
+
+def test_references_leave_the_devices_random_state_alone():
+    before = torch.cuda.get_rng_state()
+    reference_accuracies(
+        partial(strategy, model=noisy, device="cuda"), benchmark(), seed=5
+    )
+    assert torch.equal(torch.cuda.get_rng_state(), before)

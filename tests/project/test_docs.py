@@ -1,0 +1,97 @@
+"""The code in the README, the docs and the docstrings runs."""
+
+import inspect
+import re
+import runpy
+import shlex
+import textwrap
+from argparse import Namespace
+from pathlib import Path
+
+import pytest
+from sample_files import ROOT, write_mnist
+
+import rwalk_avalanche
+from rwalk_avalanche.bench import report
+from rwalk_avalanche.bench.arguments import make_parser
+from rwalk_avalanche.bench.cli import main
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
+
+
+def execute(*sources):
+    namespace = {}
+    for source in sources:
+        exec(source, namespace)
+    return namespace
+
+
+SET_UP = blocks(ROOT / "docs/api.md", "python")[0]
+LOADERS = """
+network = torch.nn.Linear(64, 10)
+loaders = [torch.utils.data.DataLoader(e.dataset, 32) for e in benchmark.train_stream]
+"""
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_readme_example_learns():
+    results = execute(*blocks(ROOT / "README.md", "python"))["results"]
+    assert results["Top1_Acc_Stream/eval_phase/test_stream/Task000"] > 0.7
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES[1:] if blocks(p, "python")], ids=lambda p: p.name
+)
+def test_python_in_the_docs(page):
+    # The examples with a Trainer run in test_trainers.py.
+    examples = [block for block in blocks(page, "python") if "Trainer(" not in block]
+    assert set(execute(SET_UP, LOADERS, *examples)) > set(execute(SET_UP, LOADERS))
+
+
+@pytest.mark.parametrize("name", rwalk_avalanche.__all__)
+def test_each_public_name_is_listed_and_has_an_example_that_runs(name):
+    assert f"`{name}" in (ROOT / "docs/api.md").read_text("utf-8")
+    example = inspect.getdoc(getattr(rwalk_avalanche, name)).split("Example::")[1]
+    assert name in example
+    Path("results").mkdir()
+    stored = next((ROOT / "tests/fixtures/bench-v1").glob("*.json"))
+    Path("results/run.json").write_bytes(stored.read_bytes())
+    execute(SET_UP, textwrap.dedent(example))
+
+
+def commands(page):
+    lines = (line for block in blocks(page, "sh") for line in block.splitlines())
+    words = (shlex.split(line, comments=True) for line in lines)
+    return [w[1:] for w in words if w and w[0].endswith("rwalk-bench")]
+
+
+def test_commands_in_the_docs(monkeypatch):
+    monkeypatch.setattr(report, "_draw", lambda *_: None)
+    for command in (command for page in PAGES for command in commands(page)):
+        args = make_parser().parse_args(command)
+        if args.command == "report":
+            assert main(command) == 0
+        elif args.dataset == "digits":
+            assert main([*command, "--steps=2", "--seeds=0", "--jobs=1"]) == 0
+    assert Path("results/report/table.tex").exists()
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([^)#:]+)[#)]", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_the_split_mnist_example(tmp_path):
+    write_mnist(tmp_path)
+    example = runpy.run_path(ROOT / "docs/examples/split_mnist.py")
+    results = example["main"](Namespace(data_root=tmp_path, epochs=1, seed=0))
+    assert "AverageForgetting/eval_phase/test_stream" in results

@@ -1,0 +1,39 @@
+"""The published tables are those of the committed runs, and of today's recipes."""
+
+from pathlib import Path
+
+import pytest
+
+from rwalk_avalanche.bench import tables
+from rwalk_avalanche.bench.recipes import make_config
+from rwalk_avalanche.bench.report import read_folder
+
+RESULTS = Path(__file__).parents[2] / "benchmarks/results"
+GIVEN = [
+    "dataset",
+    "data_sha256",
+    "tasks",
+    "validation",
+    "model",
+    "recipe",
+    "device",
+    "bf16",
+]
+pytestmark = pytest.mark.parametrize("dataset", ["mnist", "cifar100"])
+
+
+def runs(dataset):
+    results, problems = read_folder(RESULTS / "runs" / dataset)
+    assert results and not problems
+    return results
+
+
+def test_each_run_has_its_recipes_settings(dataset):
+    for config in (run["config"] for run in runs(dataset)):
+        row = (config[key] for key in ("method", "head", "exemplars", "seed"))
+        assert make_config({k: config[k] for k in GIVEN}, *row).to_json() == config
+
+
+def test_the_table_shows_the_runs(dataset):
+    table = (RESULTS / f"table_{dataset}.md").read_text("utf-8")
+    assert table == tables.as_markdown(tables.sections(runs(dataset)))
