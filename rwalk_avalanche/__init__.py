@@ -11,6 +11,7 @@ from . import _released_paths
 
 if TYPE_CHECKING:
     from ._avalanche.checkpoint import save_checkpoint as save_checkpoint
+    from .bench.compare import compare as compare
     from .core.any_loop import EWCPlusPlus as EWCPlusPlus
     from .core.any_loop import PathIntegral as PathIntegral
     from .core.any_loop import RWalk as RWalk
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
     from .metrics.measures import task_forgetting as task_forgetting
     from .metrics.plugin import rwalk_metrics as rwalk_metrics
     from .metrics.reference import reference_accuracies as reference_accuracies
+    from .plugins.augment import random_shift_flip as random_shift_flip
+    from .plugins.augment import random_warp as random_warp
+    from .plugins.in_memory import InMemoryPlugin as InMemoryPlugin
     from .plugins.loss_mask import LossMaskPlugin as LossMaskPlugin
     from .plugins.regularisers import EWCPlusPlusPlugin as EWCPlusPlusPlugin
     from .plugins.regularisers import PathIntegralPlugin as PathIntegralPlugin
@@ -35,7 +39,9 @@ if TYPE_CHECKING:
         PlaneDistanceSelectionStrategy as PlaneDistanceSelectionStrategy,
     )
     from .replay.selection import UniformSelectionStrategy as UniformSelectionStrategy
+    from .results.collection import load_results as load_results
     from .results.files import load_result as load_result
+    from .results.files import save_result as save_result
     from .results.plots import plot_matrix as plot_matrix
     from .results.plots import plot_measures as plot_measures
     from .results.plots import plot_plane as plot_plane
@@ -45,6 +51,7 @@ __version__ = "0.1.0"
 
 _NAMES_BY_MODULE = {
     "_avalanche.checkpoint": ["save_checkpoint"],
+    "bench.compare": ["compare"],
     "core.any_loop": ["EWCPlusPlus", "PathIntegral", "RWalk"],
     "metrics.logger": ["TidyCSVLogger"],
     "metrics.measures": [
@@ -55,6 +62,8 @@ _NAMES_BY_MODULE = {
     ],
     "metrics.plugin": ["rwalk_metrics"],
     "metrics.reference": ["reference_accuracies"],
+    "plugins.augment": ["random_shift_flip", "random_warp"],
+    "plugins.in_memory": ["InMemoryPlugin"],
     "plugins.loss_mask": ["LossMaskPlugin"],
     "plugins.regularisers": ["EWCPlusPlusPlugin", "PathIntegralPlugin", "RWalkPlugin"],
     "replay.buffer": ["PerClassBuffer"],
@@ -65,7 +74,8 @@ _NAMES_BY_MODULE = {
         "PlaneDistanceSelectionStrategy",
         "UniformSelectionStrategy",
     ],
-    "results.files": ["load_result"],
+    "results.collection": ["load_results"],
+    "results.files": ["load_result", "save_result"],
     "results.plots": ["plot_matrix", "plot_measures", "plot_plane", "plot_tasks"],
 }
 _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}

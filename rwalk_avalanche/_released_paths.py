@@ -80,7 +80,8 @@ def _retired_method(name: str) -> Callable[..., None]:
 
 
 class _RetiredClass:
-    __getattr__ = staticmethod(_retired_method)
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return _retired_method(name)
 
 
 OrderFreePlugin = Regulariser = LossShaper = _RetiredClass()

@@ -1,38 +1,43 @@
-"""RWalk with exemplars on Split MNIST, single-head, with the default arguments."""
+"""RWalk with 10 exemplars a class on Avalanche's Split MNIST, single-head."""
 
 import argparse
 
 import torch
 from avalanche.benchmarks import SplitMNIST
-from avalanche.logging import TextLogger
 from avalanche.models import SimpleMLP
 from avalanche.training import Naive
-from avalanche.training.plugins import EvaluationPlugin
+from avalanche.training.plugins import EvaluationPlugin, LRSchedulerPlugin
 
-from rwalk_avalanche import ExemplarReplayPlugin, RWalkPlugin, rwalk_metrics
+import rwalk_avalanche as rw
 
 
-def main(args):
-    benchmark = SplitMNIST(5, shuffle=False, dataset_root=args.data_root)
-    torch.manual_seed(args.seed)
+def train(benchmark, seed, plugins=None, epochs=5):
+    torch.manual_seed(seed)
     model = SimpleMLP(hidden_size=256, hidden_layers=2, drop_rate=0)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.002, fused=True)
+    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
+    plugins = plugins or [
+        rw.RWalkPlugin(),
+        rw.ExemplarReplayPlugin(10, repeats="auto"),
+        rw.InMemoryPlugin(augment=rw.random_warp),
+    ]
     strategy = Naive(
         model=model,
-        optimizer=torch.optim.Adam(model.parameters()),
+        optimizer=optimizer,
         train_mb_size=64,
-        train_epochs=args.epochs,
-        plugins=[RWalkPlugin(), ExemplarReplayPlugin(10)],
-        evaluator=EvaluationPlugin(rwalk_metrics(head="single"), loggers=TextLogger()),
+        train_epochs=epochs,
+        eval_mb_size=512,
+        plugins=[*plugins, LRSchedulerPlugin(cosine)],
+        evaluator=EvaluationPlugin(rw.rwalk_metrics(head="single")),
     )
     for k, experience in enumerate(benchmark.train_stream, 1):
-        strategy.train(experience)
+        strategy.train(experience, reset_optimizer_state=True)
         results = strategy.eval(benchmark.test_stream[:k])
-    return results
+    return results["AverageAccuracy/eval_phase/test_stream"]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-root", help="where MNIST is, or is downloaded to")
-    parser.add_argument("--epochs", type=int, default=5)
-    parser.add_argument("--seed", type=int, default=0)
-    main(parser.parse_args())
+    benchmark = SplitMNIST(5, shuffle=False, dataset_root=parser.parse_args().data_root)
+    print([train(benchmark, seed) for seed in range(5)])

@@ -6,7 +6,7 @@ trains, a conductor stands first in that list, and rearranges the rest for each 
 
 from __future__ import annotations
 
-from functools import partialmethod, wraps
+from functools import wraps
 from types import SimpleNamespace
 from typing import Any, Callable, ClassVar, TypeVar, cast
 
@@ -77,6 +77,22 @@ def _without_conductor(strategy: Strategy) -> list[Any]:
     return [plugin for plugin in strategy.plugins if not isinstance(plugin, _Conductor)]
 
 
+def _conducting(event: str) -> Callable[..., None]:
+    def conduct(self: _Conductor, strategy: Strategy, **kwargs: Any) -> None:
+        # Avalanche goes on through the list that it has begun. The strategy gets a copy
+        # in the user's order, for the next event and for any that this one causes.
+        running = strategy.plugins
+        strategy.plugins = running[:]
+        listed, order = self._orders.get(event, ([], []))
+        if listed != running:
+            start = running.index(self) + 1
+            order = running[:start] + _in_order(running[start:], event)
+            self._orders[event] = running[:], order
+        running[:] = order
+
+    return conduct
+
+
 class _Conductor:
     supports_distributed = True
 
@@ -86,27 +102,16 @@ class _Conductor:
     def __reduce__(self) -> Any:
         return _Conductor, ()
 
-    def _conduct(self, event: str, strategy: Strategy, **kwargs: Any) -> None:
-        # Avalanche goes on through the list that it has begun. The strategy gets a copy
-        # in the user's order, for the next event and for any that this one causes.
-        running = strategy.plugins
-        strategy.plugins = list(running)
-        if event not in self._orders or self._orders[event][0] != running:
-            start = running.index(self) + 1
-            order = running[:start] + _in_order(running[start:], event)
-            self._orders[event] = list(running), order
-        running[:] = self._orders[event][1]
-
-    before_training_exp = partialmethod(_conduct, "before_training_exp")
-    before_training_epoch = partialmethod(_conduct, "before_training_epoch")
-    before_training_iteration = partialmethod(_conduct, "before_training_iteration")
-    after_forward = partialmethod(_conduct, "after_forward")
-    before_backward = partialmethod(_conduct, "before_backward")
-    after_backward = partialmethod(_conduct, "after_backward")
-    before_update = partialmethod(_conduct, "before_update")
-    after_update = partialmethod(_conduct, "after_update")
-    after_training_epoch = partialmethod(_conduct, "after_training_epoch")
-    after_training_exp = partialmethod(_conduct, "after_training_exp")
+    before_training_exp = _conducting("before_training_exp")
+    before_training_epoch = _conducting("before_training_epoch")
+    before_training_iteration = _conducting("before_training_iteration")
+    after_forward = _conducting("after_forward")
+    before_backward = _conducting("before_backward")
+    after_backward = _conducting("after_backward")
+    before_update = _conducting("before_update")
+    after_update = _conducting("after_update")
+    after_training_epoch = _conducting("after_training_epoch")
+    after_training_exp = _conducting("after_training_exp")
 
 
 def _in_order(plugins: list[Any], event: str) -> list[Any]:
@@ -115,8 +120,10 @@ def _in_order(plugins: list[Any], event: str) -> list[Any]:
             plugin._marked.get(event) if isinstance(plugin, OrderFreePlugin) else None
         )
 
-    order = []
+    order, does_nothing = [], getattr(SupervisedPlugin, event)
     for plugin in sorted(plugins, key=lambda p: getattr(marked(p), "place", 0)):
+        if getattr(getattr(plugin, event, None), "__func__", None) is does_nothing:
+            continue
         callback = marked(plugin)
         overridden = callback and getattr(type(plugin), event) is not callback
         order.append(_completing(plugin, event, callback) if overridden else plugin)

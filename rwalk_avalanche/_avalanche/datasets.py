@@ -38,7 +38,7 @@ def segments(data: AvalancheDataset) -> list[Segment]:
     return list(_split(whole, _FlatDataWithTransform, group))
 
 
-def _split(segment: Segment, node_type: type, group: str = "") -> Iterator[Segment]:
+def _split(segment: Segment, node_type: Any, group: str = "") -> Iterator[Segment]:
     node, indices, places, transforms = segment
     if not isinstance(node, node_type):
         yield segment

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, Callable
+from typing import Any, Callable, Iterable
 
 from ..core.parameters import weights_fingerprint
 from .strategies import Strategy, is_stopping
@@ -16,7 +16,8 @@ class EarlierWeights:
     ``EarlyStoppingPlugin`` does, changes it. Of other epochs only a fingerprint is kept.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, plugins: Iterable[Any] = ()) -> None:
+        self.stoppers = [plugin for plugin in plugins if hasattr(plugin, "best_state")]
         self._steps: dict[bytes, int] = {}  # taken when the weights were these
         self._best: dict[int, tuple[Any, bytes, Any]] = {}  # by id of the plugin
 
@@ -29,7 +30,7 @@ class EarlierWeights:
         self, strategy: Strategy, steps: int, save: Callable[[], Any]
     ) -> bool:
         """Call after the other plugins. Returns whether one may have gone back."""
-        for plugin in strategy.plugins:
+        for plugin in self.stoppers:
             best = getattr(plugin, "best_state", None)
             if best is not None and best is not self._best.get(id(plugin), [None])[0]:
                 fingerprint = weights_fingerprint(strategy.model)

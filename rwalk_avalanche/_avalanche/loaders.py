@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Iterable
 
+import torch
 from avalanche.benchmarks.utils.data_loader import (
     MultiDatasetDataLoader,
+    MultiDatasetSampler,
     SingleDatasetDataLoader,
     TaskBalancedDataLoader,
 )
 from avalanche.distributed import DistributedHelper
-from torch.utils.data import DataLoader, DistributedSampler, default_collate
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    default_collate,
+)
 
 from .strategies import Strategy, overrides
 
@@ -89,6 +97,33 @@ def datasets_behind(loader: Any) -> list[Any] | None:
     return None
 
 
-def epoch_loader(loader: Any) -> DataLoader:
-    """The torch loader for one epoch of a loader that has :func:`datasets_behind`."""
-    return loader if isinstance(loader, DataLoader) else loader._get_loader()
+def epoch_of_indices(loader: Any) -> Iterable[list[int]]:
+    """The batches that a loader with :func:`datasets_behind` would load next."""
+    if isinstance(loader, DataLoader):
+        sampler, generator = loader.batch_sampler or (), loader.generator
+    else:  # as its _get_loader does, less a search for FFCV that reads every index
+        options = loader.loader_kwargs
+        samplers = loader._create_samplers(
+            loader.datasets, loader.batch_sizes, loader.distributed_sampling, options
+        )
+        sampler = MultiDatasetSampler(
+            loader.datasets,
+            samplers,
+            loader.termination_dataset,
+            loader.oversample_small_datasets,
+            loader.never_ending,
+        )
+        generator = options.get("generator")
+    # A DataLoader draws a seed for its workers, which moves all later draws.
+    torch.empty((), dtype=torch.int64).random_(generator=generator)
+    return sampler
+
+
+def serves_only(loader: Any, data: Any) -> bool:
+    """Whether the loader gives ``data`` with no sampling that anyone asked for."""
+    if is_stock_balanced(loader):
+        return sum(map(len, loader.datasets)) == len(data)
+    plain_samplers = (RandomSampler, SequentialSampler, DistributedSampler)
+    if type(loader) is DataLoader:
+        return loader.dataset is data and type(loader.sampler) in plain_samplers
+    return type(loader) is SingleDatasetDataLoader and loader.datasets[0] is data

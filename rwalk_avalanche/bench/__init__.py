@@ -1,1 +1,1 @@
-"""``rwalk-bench``. The command line is public; these modules are not."""
+"""``compare``, and ``rwalk-bench`` on the same engine. These modules are not public."""

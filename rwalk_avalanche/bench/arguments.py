@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import argparse
 import math
+from functools import wraps
 from pathlib import Path
 from typing import Any, Callable
 
 from .. import __version__
-from .config import METHODS
+from ..results.names import METHODS
+from . import limits
+from .config import PAPER_METHODS
 
 # The flags that go into a configuration as they are, where given.
 SETTINGS = [
@@ -22,7 +25,7 @@ SETTINGS = [
     "lr",
     "schedule",
     "augment",
-    "strength",
+    "eps",
     "alpha",
     "delta_t",
     "fisher",
@@ -36,12 +39,16 @@ def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], A
     def parse(text: str) -> Any:
         value = kind(text)
         if not (low <= value <= high and math.isfinite(value)):
-            bounds = f">= {low}" if high == math.inf else f"in [{low}, {high}]"
+            bounds = f">= {low}" if high == math.inf else f"in [{low}, {high:,}]"
             raise argparse.ArgumentTypeError(f"must be {bounds}, got {text}")
         return value
 
     parse.__name__ = kind.__name__  # argparse puts it in its message
     return parse
+
+
+def _or_auto(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    return wraps(parse)(lambda text: text if text == "auto" else parse(text))
 
 
 _COUNT, _POSITIVE, _SEED = _number(int, 0), _number(int, 1), _number(int, 0, 2**32 - 1)
@@ -54,8 +61,8 @@ def _shared_flags() -> argparse.ArgumentParser:
     add(
         "--dataset",
         default="digits",
-        help="digits (default), mnist, cifar100, an .npz file with x_train, y_train, "
-        "x_test and y_test, or a folder with train/ and test/; at most 2**30 values",
+        help="digits (default), mnist, permuted-mnist, cifar100, an .npz file with "
+        "x_train, y_train, x_test and y_test, or a folder with train/ and test/",
     )
     add(
         "--data-root",
@@ -64,8 +71,18 @@ def _shared_flags() -> argparse.ArgumentParser:
         metavar="DIR",
         help="where mnist and cifar100 are, or are downloaded to (%(default)s)",
     )
-    add("--tasks", type=_POSITIVE, metavar="N", help="tasks to split the classes into")
-    add("--class-order-seed", type=_SEED, metavar="N", help="shuffle the classes")
+    add(
+        "--tasks",
+        type=_number(int, 1, limits.MAX_TASKS),
+        metavar="N",
+        help="tasks to split the classes into",
+    )
+    add(
+        "--class-order-seed",
+        type=_SEED,
+        metavar="N",
+        help="shuffle the classes, or choose the permutations",
+    )
     add(
         "--validation",
         action="store_true",
@@ -74,22 +91,38 @@ def _shared_flags() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("settings (by default, the recipe's)").add_argument
     add("--recipe", choices=("tuned", "paper"), default="tuned", help="default: tuned")
-    add("--model", choices=("mlp", "cnn", "resnet18"), help="cnn for colour, else mlp")
+    add(
+        "--model",
+        choices=("mlp", "cnn", "resnet18", "author-mlp", "author-cnn"),
+        help="cnn for colour, else mlp",
+    )
     add(
         "--lambda",
-        dest="strength",
+        dest="strengths",
         type=_number(float, 0),
+        nargs="+",
         metavar="X",
-        help="weight of the penalty",
+        help="weight of the penalty or distillation; several give a row each",
     )
     add("--alpha", type=_number(float, 0, 1), metavar="X", help="the Fisher's rate")
     add("--delta-t", type=_POSITIVE, metavar="N", help="steps in a window")
+    add("--eps", type=_number(float, 1e-30), metavar="X", help="of the path score")
     add("--fisher", choices=("online", "empirical", "exact"))
     add("--selection", choices=("mof", "uniform", "entropy", "plane"))
     add("--mixing", choices=("logit-adjusted", "weighted", "pooled"))
-    add("--repeats", type=_POSITIVE, metavar="N", help="of each exemplar in the pool")
-    add("--steps", type=_POSITIVE, metavar="N", help="steps a task")
-    add("--batch-size", type=_POSITIVE, metavar="N")
+    add(
+        "--repeats",
+        type=_or_auto(_number(int, 1, limits.MAX_REPEATS)),
+        metavar="N",
+        help="of each exemplar in the pool, or auto",
+    )
+    add(
+        "--steps",
+        type=_number(int, 1, limits.MAX_STEPS),
+        metavar="N",
+        help="steps a task",
+    )
+    add("--batch-size", type=_number(int, 1, limits.MAX_BATCH_SIZE), metavar="N")
     add("--lr", type=_number(float, 0), metavar="X", help="Adam's learning rate")
     add("--schedule", choices=("constant", "cosine"))
     add("--augment", choices=("none", "shift", "shift-flip", "warp"))
@@ -142,7 +175,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--exemplars", type=_COUNT, metavar="M", help="stored samples a class")
 
     add = command("compare", "train a grid, by default the paper's", _shared_flags())
-    add("--methods", choices=METHODS, nargs="+", default=list(METHODS))
+    add("--methods", choices=METHODS, nargs="+", default=PAPER_METHODS)
     add("--heads", choices=_HEADS, nargs="+")
     add(
         "--exemplars",

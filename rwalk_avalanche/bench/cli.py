@@ -2,55 +2,70 @@
 
 from __future__ import annotations
 
-import os
 import sys
+import warnings
 from argparse import Namespace
-from typing import Any, Sequence
+from typing import TYPE_CHECKING, Any, Sequence, TextIO
 
 from .arguments import make_parser
 
+if TYPE_CHECKING:
+    from ..results.collection import Results
 
-def _train(args: Namespace) -> tuple[list[Any], list[str]]:
+
+def _train(args: Namespace) -> Results:
     from .data import load_data
     from .grid import plan
     from .store import Store
     from .sweep import sweep
 
-    data = load_data(args.dataset, args.data_root)
-    rows = plan(args, data)
-    args.out.mkdir(parents=True, exist_ok=True)
-    if not os.access(args.out, os.W_OK):
-        raise ValueError(f"cannot write to {args.out}")
-    return sweep(rows, data, Store(args.out), args.jobs, args.intransigence != "all")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("default", module="rwalk_avalanche")
+        warnings.showwarning = _show_warning
+        rows = plan(args, load_data(args.dataset, args.data_root))
+    return sweep(rows, Store(args.out), args.jobs)
 
 
-def _report(args: Namespace) -> tuple[list[Any], list[str]]:
-    from .report import read_folder, write_report
+def _report(args: Namespace) -> Results:
+    from ..results.collection import load_results
 
-    results, problems = read_folder(args.folder)
+    results = load_results(args.folder)
     args.out = args.out or args.folder / "report"
     if results:
-        write_report(results, args.out)
-    return results, problems or ([] if results else [f"no results in {args.folder}"])
+        results.report(args.out)
+    elif not results.failures:
+        results.failures.append(f"no results in {args.folder}")
+    return results
+
+
+def _say(text: str, stream: TextIO) -> None:
+    """Characters that the stream cannot encode are spelt out."""
+    encoding = stream.encoding or "utf-8"
+    print(text.encode(encoding, "namereplace").decode(encoding), file=stream)
+
+
+def _show_warning(message: Any, *details: Any, **more: Any) -> None:
+    _say(f"rwalk-bench: warning: {message}", sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     args = make_parser().parse_args(argv)
     try:
-        results, problems = (_report if args.command == "report" else _train)(args)
+        results = (_report if args.command == "report" else _train)(args)
+        failures = results.failures
+        if results:
+            _say(f"{results.table()}\n\nFiles are in {args.out}", sys.stdout)
     except (ValueError, OSError) as error:
-        results, problems = [], [str(error)]
+        failures = [str(error)]
+    except MemoryError as error:
+        failures = [f"there is not enough memory: {error}"]
     except KeyboardInterrupt:
-        print("Interrupted. The same command goes on from here.", file=sys.stderr)
+        _say("Interrupted. The same command goes on from here.", sys.stderr)
         return 130
-    if results:
-        from .tables import as_text, sections
-
-        print(f"{as_text(sections(results))}\n\nFiles are in {args.out}")
-    for problem in problems:
-        print(f"rwalk-bench: error: {problem}", file=sys.stderr)
-    return 1 if problems else 0
+    for failure in failures:
+        _say(f"rwalk-bench: error: {failure}", sys.stderr)
+    return 1 if failures else 0
 
 
 if __name__ == "__main__":

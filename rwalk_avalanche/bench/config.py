@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-METHODS = {
-    "vanilla": "Vanilla",
-    "ewc": "EWC",
-    "pi": "PI",
-    "rwalk": "RWalk",
-    "icarl-hb1": "iCaRL-hb1",
-    "icarl": "iCaRL",
-    "builtin": "Built-in RWalk",
-}
+from ..results.files import file_stem
+from ..results.names import METHODS
+
+PAPER_METHODS = ["vanilla", "ewc", "pi", "rwalk", "icarl-hb1", "icarl", "builtin"]
+OWN_MEMORY = ("er-ace", "der++", "gdumb")  # Avalanche's, with buffers of their own
+NEED_EXEMPLARS = ("icarl-hb1", "icarl", *OWN_MEMORY)
+
+# Left out of a file when unset, so that earlier files keep their names.
+_OPTIONAL = ("eps",)
 
 
 @dataclass(frozen=True)
@@ -39,24 +37,34 @@ class Config:
     lr: float
     schedule: str
     augment: str
-    strength: float | None = None  # λ
+    strength: float | str | None = None  # λ
     alpha: float | None = None
     delta_t: int | None = None
     fisher: str | None = None
     exemplars: int = 0
     selection: str | None = None
     mixing: str | None = None
-    repeats: int | None = None
+    repeats: int | str | None = None
+    eps: float | None = None
 
     @property
     def name(self) -> str:
         """The row's name in tables. -S marks the use of stored samples."""
-        stores = self.exemplars and not self.is_icarl
+        stores = self.exemplars and self.method not in NEED_EXEMPLARS
         return METHODS.get(self.method, self.method) + ("-S" if stores else "")
 
     @property
     def is_icarl(self) -> bool:
         return self.method.startswith("icarl")
+
+    @property
+    def is_mlp(self) -> bool:
+        return self.model.endswith("mlp")
+
+    @property
+    def can_resume(self) -> bool:
+        """Avalanche's own methods have no state that can be saved without pickle."""
+        return self.method not in ("builtin", "lwf", *OWN_MEMORY)
 
     @property
     def has_task_heads(self) -> bool:
@@ -73,12 +81,13 @@ class Config:
         return replace(self, head="multi")  # the loss covers the task's logits only
 
     def to_json(self) -> dict[str, Any]:
-        return {"lambda" if k == "strength" else k: v for k, v in asdict(self).items()}
+        return {
+            "lambda" if key == "strength" else key: value
+            for key, value in asdict(self).items()
+            if value is not None or key not in _OPTIONAL
+        }
 
     @property
     def stem(self) -> str:
         """A file name that no other configuration has."""
-        text = json.dumps(self.to_json(), sort_keys=True)
-        digest = hashlib.sha256(text.encode()).hexdigest()[:12]
-        stored = f"-m{self.exemplars}" if self.exemplars else ""
-        return f"{self.method}-{self.head}{stored}-seed{self.seed}-{digest}"
+        return file_stem(self.to_json())

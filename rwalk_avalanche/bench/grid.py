@@ -1,38 +1,48 @@
-"""From parsed flags to the configurations that they ask for."""
+"""From parsed flags to the rows that they ask for."""
 
 from __future__ import annotations
 
+import warnings
 from argparse import Namespace
+from functools import partial
 from itertools import product
+from typing import Any
 
 from .arguments import SETTINGS
-from .config import Config
+from .config import NEED_EXEMPLARS, Config
 from .data import Data
-from .recipes import default_exemplars, make_config
+from .limits import MAX_POOL, MAX_VALUES, check_limit
+from .recipes import default_exemplars, make_config, reference_config
+from .sweep import Reference, Row, Training
 
 
-def _rows(args: Namespace, budget: int) -> list[tuple[str, str, int]]:
+def _protocols(args: Namespace, data: Data) -> list[tuple[str, str, int]]:
     """Each row's method, head and exemplars."""
+    budget = default_exemplars(data.name)
     if args.command == "run":
         exemplars = args.exemplars
         if exemplars is None:
-            exemplars = budget if args.method.startswith("icarl") else 0
-        head = args.head or ("single" if exemplars else "multi")
-        return [(args.method, head, exemplars)]
+            exemplars = budget if args.method in NEED_EXEMPLARS else 0
+        return [
+            (args.method, args.head or ("single" if exemplars else "multi"), exemplars)
+        ]
+    heads = args.heads or (("single",) if data.is_permuted else ("multi", "single"))
     rows = []
-    for row in product(
-        args.methods, args.heads or ("multi", "single"), args.exemplars or (0, budget)
-    ):
+    for row in product(args.methods, heads, args.exemplars or (0, budget)):
         method, head, exemplars = row
-        if method.startswith("icarl") and (head == "multi" or not exemplars):
+        if method in NEED_EXEMPLARS and (head == "multi" or not exemplars):
             continue
         if head == "multi" and exemplars and not (args.heads and args.exemplars):
             continue  # not in the paper, so only on request
-        if row == ("builtin", "single", 0) and not args.exemplars:
-            continue  # its extra pass would go past the protocol's loss mask
-        rows.append(row)
+        if data.is_permuted:
+            rows += [] if method.startswith("icarl") else [row]  # it needs new classes
+        elif row != ("builtin", "single", 0) or args.exemplars:
+            rows.append(row)  # the built-in's extra pass would go past the loss mask
     if not rows:
-        raise ValueError("no row is left: iCaRL needs a single head and exemplars")
+        raise ValueError(
+            f"no row is left: {', '.join(args.methods)} can run only with a single "
+            f"head and exemplars"
+        )
     return rows
 
 
@@ -46,18 +56,62 @@ def _check_device(name: str) -> None:
         raise ValueError(f"cannot use --device {name}: {cause}") from None
 
 
-def plan(args: Namespace, data: Data) -> dict[Config, Config | None]:
-    """Each run's configuration, with that of its reference model, seed by seed."""
+def _check_fits(config: Config, data: Data) -> None:
+    if config.augment != "none" and (data.x.ndim != 4 or data.is_permuted):
+        kind = "permuted" if data.is_permuted else "flat"
+        raise ValueError(
+            f"--augment {config.augment} needs images; the samples are {kind}"
+        )
+    if config.is_icarl and data.is_permuted:
+        raise ValueError("iCaRL needs new classes in each task")
+    values = config.batch_size * max(data.x[0].size, data.classes)
+    check_limit("--batch-size makes a batch of {} values", values, MAX_VALUES)
+    if isinstance(config.repeats, int):
+        stored = min(config.exemplars * data.classes, data.train_size)
+        check_limit("--repeats makes {} exemplars", stored * config.repeats, MAX_POOL)
+    if (
+        config.head == "multi"
+        and not data.is_permuted
+        and data.classes < 2 * config.tasks
+    ):
+        warnings.warn(
+            f"{data.classes} classes in {config.tasks} tasks leave a task with one "
+            f"class, whose multi-head accuracy is always 100%: use a single head, or "
+            f"fewer --tasks",
+            stacklevel=1,
+        )
+
+
+def plan(args: Namespace, data: Data) -> list[Row]:
+    """Each run, seed by seed."""
     if args.device != "cpu":
         _check_device(args.device)
-    if args.augment not in (None, "none") and data.x.ndim != 4:
-        raise ValueError(f"--augment {args.augment} needs images; the samples are flat")
     options = {key: getattr(args, key) for key in SETTINGS}
     options.update(data.options(args.tasks, args.model))
-    return {
-        make_config(options, method, head, exemplars, seed): (
-            make_config(options, "joint", head, 0, seed) if args.intransigence else None
-        )
-        for seed in args.seeds
-        for method, head, exemplars in _rows(args, default_exemplars(data.name))
-    }
+    rows = {}
+    for seed, protocol, strength in product(
+        args.seeds, _protocols(args, data), args.strengths or [None]
+    ):
+        config = make_config({**options, "strength": strength}, *protocol, seed)
+        _check_fits(config, data)
+        shared, reference = config.training, None
+        run = partial(_in_training_module, "train", shared, data)
+        training = Training(shared.stem, config.steps * config.tasks, run)
+        if args.intransigence:
+            joint = reference_config(options, config)
+            reference = _reference(joint, data, args.intransigence == "last")
+        name = f"{config.name}, {config.head}-head"
+        rows[config] = Row(config.stem, name, config.to_json(), training, reference)
+    return list(rows.values())
+
+
+def _reference(joint: Config, data: Data, last_only: bool) -> Reference:
+    tasks = joint.tasks if last_only else sum(range(joint.tasks + 1))
+    run = partial(_in_training_module, "train_references", joint, data, last_only)
+    return Reference(joint.stem, joint.to_json(), joint.steps * tasks, last_only, run)
+
+
+def _in_training_module(function: str, *arguments: Any) -> Any:
+    from . import training  # torch loads only if there is something to train
+
+    return getattr(training, function)(*arguments)

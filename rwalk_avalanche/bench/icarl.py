@@ -6,19 +6,26 @@ from copy import deepcopy
 from typing import Any, Mapping
 
 import torch
+from avalanche.core import SupervisedPlugin
 from avalanche.models import NCMClassifier
 from avalanche.training.losses import ICaRLLossPlugin
+from avalanche.training.templates import SupervisedTemplate
 from torch.nn import functional as F
+from torch.utils.data import default_collate
+
+from .. import ExemplarReplayPlugin
 
 
 class Distillation(ICaRLLossPlugin):
     """Avalanche's iCaRL loss, with a teacher that has no dropout and can be resumed."""
 
-    def before_training_exp(self, strategy: Any, *args: Any, **kwargs: Any) -> None:
+    def before_training_exp(
+        self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any
+    ) -> None:
         if self.old_classes:
             self.old_model = deepcopy(strategy.model).eval()
 
-    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+    def after_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         self.old_classes += strategy.experience.classes_in_this_experience
 
     def state_dict(self) -> dict[str, Any]:
@@ -28,18 +35,27 @@ class Distillation(ICaRLLossPlugin):
         self.old_classes = list(state["old_classes"])
 
 
-@torch.no_grad()
-def nearest_mean_classifier(strategy: Any, exemplars: Any) -> NCMClassifier:
-    """Predicts the class whose exemplars' mean feature is nearest."""
-    rows, split = torch.tensor(list(exemplars.rows)), strategy.split
-    extract = strategy.model.eval().features
-    features = torch.cat([F.normalize(extract(split.x[r])) for r in rows.split(256)])
-    labels = split.y[rows]
-    classifier = NCMClassifier(normalize=True)
-    classifier.replace_class_means_dict(
-        {
-            label: F.normalize(features[labels == label].mean(0), dim=0)
-            for label in labels.unique().tolist()
-        }
-    )
-    return classifier
+class NearestMean(SupervisedPlugin):
+    """On the stream ``means``, predicts the class whose exemplars' mean is nearest."""
+
+    def __init__(self, replay: ExemplarReplayPlugin) -> None:
+        super().__init__()
+        self.replay = replay
+
+    @torch.no_grad()
+    def after_training(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        exemplars = list(self.replay.storage_policy.buffer)
+        x, labels, _ = (part.to(strategy.device) for part in default_collate(exemplars))
+        extract = strategy.model.eval().features
+        features = torch.cat([F.normalize(extract(part)) for part in x.split(256)])
+        self.classifier = NCMClassifier(normalize=True)
+        self.classifier.replace_class_means_dict(
+            {
+                label: F.normalize(features[labels == label].mean(0), dim=0)
+                for label in labels.unique().tolist()
+            }
+        )
+
+    def after_eval_forward(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        if strategy.experience.origin_stream.name == "means":
+            strategy.mb_output = self.classifier(strategy.model.features(strategy.mb_x))

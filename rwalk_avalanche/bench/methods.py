@@ -1,69 +1,140 @@
-"""From a configuration to a strategy with its model and plugins."""
+"""From a configuration to one of Avalanche's strategies, with its model and plugins."""
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Sequence
 
 import torch
+from avalanche.core import SupervisedPlugin
 from avalanche.models.dynamic_modules import avalanche_model_adaptation
-from avalanche.training.plugins import EvaluationPlugin
-from avalanche.training.plugins import RWalkPlugin as BuiltInRWalkPlugin
+from avalanche.training import DER, ER_ACE, Naive
+from avalanche.training import plugins as stock
+from avalanche.training.templates import SupervisedTemplate
+from torch import Tensor
 
 from .. import (
     EWCPlusPlusPlugin,
     ExemplarReplayPlugin,
+    InMemoryPlugin,
     LossMaskPlugin,
     PathIntegralPlugin,
     RWalkPlugin,
+    random_shift_flip,
+    random_warp,
 )
-from .config import Config
-from .icarl import Distillation
+from .config import OWN_MEMORY, Config
+from .data import Data
+from .icarl import Distillation, NearestMean
 from .models import TaskHeads, build_model
-from .strategy import SlicingNaive
-from .streams import Split
+from .peers import BuiltInRWalk, GrowingMemory
+from .workers import Progress
 
 
-def _plugins(config: Any) -> list[Any]:
-    plugins: list[Any] = []
+def _small_shift(images: Tensor) -> Tensor:
+    return random_shift_flip(images, max(1, images.shape[-1] // 14), flip=False)
+
+
+AUGMENTATIONS: dict[str, Any] = {
+    "none": None,
+    "shift": _small_shift,
+    "shift-flip": random_shift_flip,
+    "warp": random_warp,
+}
+
+
+class CosineRate(SupervisedPlugin):
+    """Lowers the learning rate from ``rate`` to zero over each task."""
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+
+    def before_training_epoch(
+        self, strategy: SupervisedTemplate, **kwargs: Any
+    ) -> None:
+        for group in strategy.optimizer.param_groups:
+            group["lr"] = group["initial_lr"] = self.rate
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR
+        self._schedule = schedule(strategy.optimizer, len(strategy.dataloader))
+
+    def after_update(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        self._schedule.step()
+
+
+class StepCounter(SupervisedPlugin):
+    """Calls a function after each training step."""
+
+    def __init__(self, on_step: Progress) -> None:
+        super().__init__()
+        self.on_step = lambda: on_step()  # a copy of the strategy shares a function
+
+    def after_training_iteration(
+        self, strategy: SupervisedTemplate, **kwargs: Any
+    ) -> None:
+        self.on_step()
+
+
+def _regulariser(config: Any) -> list[SupervisedPlugin]:
     windowed = config.strength, config.alpha, config.delta_t
-    if config.method == "rwalk":
-        plugins.append(RWalkPlugin(*windowed, fisher=config.fisher))
-    elif config.method == "ewc":
-        plugins.append(EWCPlusPlusPlugin(*windowed, fisher=config.fisher))
-    elif config.method == "pi":
-        plugins.append(PathIntegralPlugin(config.strength))
-    elif config.method == "builtin":
-        plugins.append(BuiltInRWalkPlugin(*windowed))
-    if config.exemplars:
-        replay = ExemplarReplayPlugin(
-            config.exemplars, config.selection, config.mixing, repeats=config.repeats
-        )
-        plugins.append(replay)
-    if not (config.is_icarl or config.has_task_heads or config.method == "joint"):
-        plugins.append(LossMaskPlugin(config.head))
-    return plugins
+    eps = {} if config.eps is None else {"eps": config.eps}
+    makers = {
+        "rwalk": partial(RWalkPlugin, *windowed, fisher=config.fisher, **eps),
+        "ewc": partial(EWCPlusPlusPlugin, *windowed, fisher=config.fisher),
+        "pi": partial(PathIntegralPlugin, config.strength, **eps),
+        "builtin": partial(BuiltInRWalk, *windowed),
+        "lwf": partial(stock.LwFPlugin, config.strength),
+    }
+    return [makers[config.method]()] if config.method in makers else []
+
+
+def _memory(config: Any, benchmark: Any) -> list[SupervisedPlugin]:
+    if config.method in OWN_MEMORY:
+        gdumb = [stock.GDumbPlugin()] if config.method == "gdumb" else []
+        return [*gdumb, GrowingMemory(config.exemplars, benchmark.train_stream)]
+    if not config.exemplars:
+        return []
+    replay = ExemplarReplayPlugin(
+        config.exemplars, config.selection, config.mixing, repeats=config.repeats
+    )
+    return [replay, NearestMean(replay)] if config.is_icarl else [replay]
 
 
 def make_strategy(
-    config: Config, split: Split, metrics: Sequence[Any] = ()
-) -> SlicingNaive:
+    config: Config,
+    data: Data,
+    benchmark: Any,
+    on_step: Progress,
+    metrics: Sequence[Any] = (),
+) -> SupervisedTemplate:
     """A new strategy, with a model drawn from torch's current random state."""
-    network = build_model(config.model, split.x.shape[1:], int(split.y.max()) + 1)
-    model: Any = network
+    model: Any = build_model(config.model, data.x.shape[1:], data.classes)
+    model.bf16, augment = config.bf16, AUGMENTATIONS[config.augment]
+    kind: Any = {"er-ace": ER_ACE, "der++": partial(DER, alpha=config.strength)}.get(
+        config.method, Naive
+    )
+    if kind is not Naive:  # it adds stored samples after the batch is augmented
+        model.augment, augment = augment, None
     if config.has_task_heads:  # built beforehand: the built-in fails on a new head
-        model = TaskHeads(network)
-        for experience in split.benchmark.train_stream:
+        model = TaskHeads(model)
+        for experience in benchmark.train_stream:
             avalanche_model_adaptation(model, experience)
     model = model.to(config.device, memory_format=torch.channels_last)
-    strategy = SlicingNaive(
+
+    plugins = [*_regulariser(config), *_memory(config, benchmark)]
+    has_own_loss = kind is not Naive or config.is_icarl or config.has_task_heads
+    if not has_own_loss and config.method != "joint":
+        plugins.append(LossMaskPlugin(config.head))
+    # The data has been loaded under the runner's own limit.
+    plugins.append(InMemoryPlugin(augment, steps=config.steps, max_bytes=2**62))
+    plugins += [CosineRate(config.lr)] if config.schedule == "cosine" else []
+    return kind(
         model=model,
         optimizer=torch.optim.Adam(model.parameters(), config.lr, fused=True),
         criterion=Distillation() if config.is_icarl else torch.nn.CrossEntropyLoss(),
         train_mb_size=config.batch_size,
         eval_mb_size=256,
         device=config.device,
-        plugins=_plugins(config),
-        evaluator=EvaluationPlugin(list(metrics), collect_all=False),
+        plugins=[*plugins, StepCounter(on_step)],
+        evaluator=stock.EvaluationPlugin(list(metrics), collect_all=False),
     )
-    strategy.split, strategy.config = split, config
-    return strategy

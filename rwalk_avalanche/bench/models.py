@@ -1,37 +1,57 @@
-"""The paper's two networks, and ResNet-18."""
+"""The paper's two networks, as described and as its first author built them; ResNet-18."""
 
 from __future__ import annotations
 
 import math
-from typing import Sequence
+from typing import Callable, Sequence
 
+import torch
 from avalanche.models import MultiHeadClassifier, MultiTaskModule
 from torch import Tensor, nn
 from torchvision.models import resnet18
+
+# The first author's code centres pixels on a scale of 0 to 1, where CIFAR-100 has this
+# deviation, and does not standardise them.
+_PIXEL_DEVIATION = 0.267
 
 
 class Network(nn.Module):
     """A feature extractor φ under one linear layer."""
 
-    def __init__(self, features: nn.Module, width: int, classes: int) -> None:
-        super().__init__()
-        self.features = features
-        self.classifier = nn.Linear(width, classes)
+    bf16 = False
+    augment: Callable[[Tensor], Tensor] | None = None  # applied in train mode
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.classifier(self.features(x))
+    def __init__(self, features: nn.Module, classifier: nn.Module) -> None:
+        super().__init__()
+        self.features, self.classifier = features, classifier
+        self.convolutional = any(isinstance(m, nn.Conv2d) for m in features.modules())
+
+    def forward(self, x: Tensor, *task_labels: Tensor) -> Tensor:
+        if self.training and self.augment is not None:
+            x = self.augment(x)
+        if self.convolutional:
+            x = x.contiguous(memory_format=torch.channels_last)
+        if not self.bf16:
+            return self.classifier(self.features(x), *task_labels)
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return self.classifier(self.features(x), *task_labels).float()
 
 
 class TaskHeads(MultiTaskModule):
-    """The features of ``network`` under a head for each task label."""
+    """``network``, with a head for each task label in place of its classifier."""
 
     def __init__(self, network: Network) -> None:
         super().__init__()
-        self.features = network.features
-        self.classifier = MultiHeadClassifier(network.classifier.in_features)
+        network.classifier = MultiHeadClassifier(network.classifier.in_features)
+        self.network = network
 
     def forward(self, x: Tensor, task_labels: Tensor) -> Tensor:
-        return self.classifier(self.features(x), task_labels)
+        return self.network(x, task_labels)
+
+
+class _Scale(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return _PIXEL_DEVIATION * x
 
 
 def _block(inputs: int, outputs: int) -> list[nn.Module]:
@@ -45,16 +65,32 @@ def _block(inputs: int, outputs: int) -> list[nn.Module]:
     ]
 
 
+def _features(name: str, shape: Sequence[int]) -> tuple[nn.Module, int]:
+    """φ, and the number of its outputs."""
+    if name.endswith("mlp"):
+        hidden = nn.Linear(math.prod(shape), 256), nn.ReLU(), nn.Linear(256, 256)
+        return nn.Sequential(nn.Flatten(), *hidden, nn.ReLU()), 256
+    channels, height, width = shape
+    if name == "resnet18":
+        trunk = resnet18()
+        trunk.conv1 = nn.Conv2d(channels, 64, 7, stride=2, padding=3, bias=False)
+        trunk.fc = nn.Identity()
+        return trunk, 512
+    layers, depth = [*_block(channels, 32), *_block(32, 64)], 64
+    if name == "author-cnn":
+        fifth, depth = nn.Conv2d(64, 512, 3, padding=1), 512
+        layers = [_Scale(), *layers, fifth, nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers, nn.Flatten()), depth * (height // 4) * (width // 4)
+
+
 def build_model(name: str, shape: Sequence[int], classes: int) -> Network:
     """A new network for samples of the given shape."""
-    if name == "mlp":
-        hidden = nn.Linear(math.prod(shape), 256), nn.ReLU(), nn.Linear(256, 256)
-        return Network(nn.Sequential(nn.Flatten(), *hidden, nn.ReLU()), 256, classes)
-    channels, height, width = shape
-    if name == "cnn":
-        layers = nn.Sequential(*_block(channels, 32), *_block(32, 64), nn.Flatten())
-        return Network(layers, 64 * (height // 4) * (width // 4), classes)
-    trunk = resnet18()
-    trunk.conv1 = nn.Conv2d(channels, 64, 7, stride=2, padding=3, bias=False)
-    trunk.fc = nn.Identity()
-    return Network(trunk, 512, classes)
+    features, width = _features(name, shape)
+    network = Network(features, nn.Linear(width, classes))
+    if name.startswith("author-"):
+        for part, values in network.named_parameters():
+            if part.endswith("bias"):
+                nn.init.constant_(values, 0.1)
+            else:
+                nn.init.trunc_normal_(values, std=0.1, a=-0.2, b=0.2)
+    return network

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any, Mapping
 
-from .config import Config
+from .config import NEED_EXEMPLARS, OWN_MEMORY, Config
 
 # Each file has settings for "all" rows and the joint reference, then by protocol
 # and method. benchmarks/tune.py writes the latter. "other" is for the user's own data.
@@ -22,11 +22,13 @@ _COMMON = {
     "fisher": "online",
     "selection": "mof",
     "repeats": 1,
+    "eps": None,
 }
 
 _PAPER: dict[str, dict[str, Any]] = {
     "mnist": {"steps": 1000},
     "cifar100": {"steps": 2000, "delta_t": 50},
+    "permuted-mnist": {"steps": 1000},
     "digits": {"steps": 200},
     "other": {"steps": 500},
 }
@@ -36,12 +38,16 @@ _PAPER_LAMBDA = {
 }
 _PAPER_LAMBDA_WITH_EXEMPLARS = {"cifar100": {"ewc": 1.5e6, "rwalk": 500}}
 
+_PEERS_LAMBDA = {"lwf": 1, "der++": 0.1}  # Avalanche's defaults
+
 _WINDOWED = ("strength", "alpha", "delta_t")
 _OWN_SETTINGS = {
     "ewc": (*_WINDOWED, "fisher"),
-    "rwalk": (*_WINDOWED, "fisher"),
+    "rwalk": (*_WINDOWED, "fisher", "eps"),
     "builtin": _WINDOWED,
-    "pi": ("strength",),
+    "pi": ("strength", "eps"),
+    "lwf": ("strength",),
+    "der++": ("strength",),
 }
 
 
@@ -61,6 +67,7 @@ def make_config(
     # The built-in is a drop-in peer, and iCaRL-hb1 is iCaRL predicting in another way.
     kin = {"builtin": "rwalk", "icarl-hb1": "icarl"}.get(method, method)
     strengths = {
+        **_PEERS_LAMBDA,
         **_PAPER_LAMBDA.get(family, _PAPER_LAMBDA["mnist"]),
         **(_PAPER_LAMBDA_WITH_EXEMPLARS.get(family, {}) if exemplars else {}),
     }
@@ -76,17 +83,23 @@ def make_config(
         settings.update(tuned["all"])
         settings.update(rows.get(method, rows.get(kin, {})))
     settings.update({k: v for k, v in options.items() if v is not None})
-    for key in "strength", "alpha", "delta_t", "fisher":
+    for key in "strength", "alpha", "delta_t", "fisher", "eps":
         if key not in _OWN_SETTINGS.get(method, ()):
             settings[key] = None
     if settings["strength"] is not None:
         settings["strength"] = float(settings["strength"])
+    if method in NEED_EXEMPLARS and (head != "single" or not exemplars):
+        raise ValueError(f"{method} needs --head single and --exemplars above 0")
     if kin == "icarl":
-        if head != "single" or not exemplars:
-            raise ValueError(f"{method} needs --head single and --exemplars above 0")
         settings["mixing"] = "pooled"
-    if not exemplars:
+    if not exemplars or method in OWN_MEMORY:
         settings["selection"] = settings["mixing"] = settings["repeats"] = None
     settings.update(method=method, head=head, exemplars=exemplars, seed=seed)
     settings.setdefault("class_order_seed", None)
     return Config(**settings)
+
+
+def reference_config(options: Mapping[str, Any], row: Config) -> Config:
+    """The joint model for a row's intransigence. It has the row's own budget."""
+    budget = {key: getattr(row, key) for key in ("steps", "batch_size", "augment")}
+    return make_config({**options, **budget}, "joint", row.head, 0, row.seed)

@@ -1,8 +1,8 @@
-"""An Avalanche benchmark over arrays, whose batches can be sliced from one tensor."""
+"""An Avalanche benchmark over the loaded arrays."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,56 +11,66 @@ from avalanche.benchmarks.utils import DataAttribute, TaskLabels
 from avalanche.benchmarks.utils.classification_dataset import (
     TaskAwareClassificationDataset,
 )
-from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from .config import Config
 from .data import Data
 
 
-class Split(NamedTuple):
-    """Each dataset of ``benchmark`` has ``rows``, its places in the tensors."""
-
-    benchmark: Any
-    x: Tensor
-    y: Tensor
-    task: Tensor  # the number of the task that has the sample's class
-
-
-def _held_out(data: Data) -> np.ndarray:
+def held_out(data: Data) -> np.ndarray:
     """Marks a tenth of each class's training samples, the same ones every time."""
     order = np.random.RandomState(0).permutation(data.train_size)
-    held = np.zeros(len(data.y), bool)
+    held, labels = np.zeros(len(data.y), bool), data.y[order]
     for label in range(data.classes):
-        members = order[data.y[order] == label]
+        members = order[labels == label]
         if len(members) < 2:
             raise ValueError("validation needs two training samples of each class")
         held[members[: max(1, len(members) // 10)]] = True
     return held
 
 
-def make_split(data: Data, config: Config) -> Split:
-    """The streams ``train``, ``test`` and its twin ``means``, which iCaRL uses."""
-    mean, std = torch.tensor(data.statistics()).float()
-    shape = (-1, *[1] * (data.x.ndim - 2))
-    x = torch.tensor(data.x).float().sub_(mean.view(shape)).div_(std.view(shape))
-    y = torch.tensor(data.y)
+def _classes_of_tasks(data: Data, config: Config) -> list[np.ndarray]:
     order = np.arange(data.classes)
+    if data.is_permuted:
+        return [order] * config.tasks
     if config.class_order_seed is not None:  # as Avalanche's benchmarks shuffle
         generator = torch.Generator().manual_seed(config.class_order_seed)
         order = torch.randperm(data.classes, generator=generator).numpy()
-    groups = np.array_split(order, config.tasks)
-    task = np.zeros(len(y), np.int64)
-    for number, classes in enumerate(groups):
-        task[np.isin(data.y, classes)] = number
-    train = np.arange(len(y)) < data.train_size
-    test = _held_out(data) if config.validation else ~train
-    labels = [n if config.has_task_heads else 0 for n in range(config.tasks)]
+    return np.array_split(order, config.tasks)
+
+
+def make_benchmark(data: Data, config: Config) -> Any:
+    """The streams ``train``, ``test`` and its twin ``means``, which iCaRL uses."""
+    shape = (-1, *[1] * (data.x.ndim - 2))
+    mean, deviation = (
+        row.view(shape) for row in torch.tensor(data.statistics()).float()
+    )
+    groups = _classes_of_tasks(data, config)
+    labelled = config.has_task_heads or data.is_permuted
+    labels = [number if labelled else 0 for number in range(config.tasks)]
 
     def datasets(members: np.ndarray) -> list[Any]:
-        parts = [np.flatnonzero(members & (task == n)) for n in range(config.tasks)]
-        return [_dataset(x, y, rows.tolist(), t) for rows, t in zip(parts, labels)]
+        made = []
+        permutations = np.random.RandomState(config.class_order_seed or 0)
+        for classes, label in zip(groups, labels):
+            rows = np.flatnonzero(members & np.isin(data.y, classes))
+            x, y = data.x[rows], data.y[rows]
+            if data.is_permuted:  # as Avalanche's PermutedMNIST does for this seed
+                order = permutations.permutation(x[0].size)
+                x = x.reshape(len(x), -1).take(order, 1).reshape(x.shape)
+            inputs = torch.from_numpy(x).float().sub_(mean).div_(deviation)
+            attributes = [
+                DataAttribute(y.tolist(), "targets"),
+                TaskLabels([label] * len(y)),
+            ]
+            samples = TensorDataset(inputs, torch.from_numpy(y))
+            made.append(
+                TaskAwareClassificationDataset([samples], data_attributes=attributes)
+            )
+        return made
 
+    train = np.arange(len(data.y)) < data.train_size
+    test = held_out(data) if config.validation else ~train
     tests = datasets(test)
     benchmark = benchmark_from_datasets(
         train=datasets(train & ~test), test=tests, means=tests
@@ -69,15 +79,4 @@ def make_split(data: Data, config: Config) -> Split:
         for experience, classes, label in zip(stream, groups, labels):
             experience.task_labels = [label]
             experience.classes_in_this_experience = sorted(classes.tolist())
-    tensors = (t.to(config.device) for t in (x, y, torch.tensor(task)))
-    return Split(benchmark, *tensors)
-
-
-def _dataset(x: Tensor, y: Tensor, rows: list[int], task_label: int) -> Any:
-    attributes = [
-        DataAttribute(y[rows].tolist(), "targets"),
-        DataAttribute(rows, "rows"),
-        TaskLabels([task_label] * len(rows)),
-    ]
-    samples = TensorDataset(x[rows], y[rows])
-    return TaskAwareClassificationDataset([samples], data_attributes=attributes)
+    return benchmark

@@ -1,128 +1,120 @@
-"""Running configurations: only what is missing, in parallel, past failures."""
+"""The engine of ``compare`` and ``rwalk-bench``: train what a folder lacks."""
 
 from __future__ import annotations
 
-import gc
-import warnings
 from collections import defaultdict
 from functools import partial
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
-from joblib import Parallel, delayed
-from tqdm.auto import tqdm
-
-from .config import Config
-from .data import Data
-from .store import Store, new_result, with_reference
+from ..results.collection import Results
+from ..results.files import new_result, with_reference
+from .store import Store
+from .workers import Job, Progress, execute
 
 
-class _Job(NamedTuple):
+class Training(NamedTuple):
+    """One training, which may give several rows.
+
+    ``run`` takes the rows' configurations, the path for its checkpoint and a function
+    to call at each unit of progress. For each row it returns the keyword arguments
+    ``accuracy`` and ``seconds`` of ``new_result``.
+    """
+
+    stem: str
+    units: int
+    run: Callable[..., list[dict[str, Any]]]
+
+
+class Reference(NamedTuple):
+    """The joint models for a row's intransigence. ``run`` takes a progress function."""
+
+    stem: str
+    config: dict[str, Any]
+    units: int
+    last_only: bool
+    run: Callable[[Progress], Sequence[float | None]]
+
+    def is_complete(self, values: Sequence[float | None]) -> bool:
+        return None not in values[-1 if self.last_only else 0 :]
+
+
+class Row(NamedTuple):
+    """One result file to be."""
+
+    stem: str
     name: str
-    steps: int
-    work: Callable[[Data, Store, Callable[[], Any]], None]
-
-
-class Outcome(NamedTuple):
-    results: list[dict[str, Any]]
-    failures: list[str]
-
-
-def _train_rows(rows: Sequence[Config], data: Data, store: Store, on_step: Any) -> None:
-    from .training import train  # torch loads only if there is something to train
-
-    matrices, seconds = train(rows, data, store.checkpoint(rows[0]), on_step)
-    for row, matrix in zip(rows, matrices):
-        store.save_result(row, new_result(row, matrix, seconds))
-    store.drop_checkpoint(rows[0])
-
-
-def _train_joint(
-    joint: Config, last_only: bool, data: Data, store: Store, on_step: Any
-) -> None:
-    from .training import train_references
-
-    store.save_reference(joint, train_references(joint, data, last_only, on_step))
-
-
-def _attempt(job: _Job, data: Data, store: Store, on_step: Any) -> tuple[int, str]:
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "no QP solver|No loggers specified")
-            job.work(data, store, on_step)
-    except Exception as error:  # one failed run must not cost the others
-        kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
-        return job.steps, f"{job.name} failed: {kind}{' '.join(str(error).split())}"
-    finally:
-        gc.collect()  # streams are cyclic, and each run has its own copy of the data
-    return job.steps, ""
-
-
-def _execute(todo: Sequence[_Job], data: Data, store: Store, jobs: int) -> list[str]:
-    total = sum(job.steps for job in todo)
-    with tqdm(total=total, unit="step", disable=not todo, mininterval=0.5) as bar:
-        parallel = jobs > 1 and len(todo) > 1
-        on_step = _nothing if parallel else bar.update
-        run = Parallel(jobs if parallel else 1, return_as="generator_unordered")
-        failures, done = [], 0
-        for steps, failure in run(
-            delayed(_attempt)(job, data, store, on_step) for job in todo
-        ):
-            done += steps
-            bar.update(max(0, done - bar.n))
-            failures += [failure] if failure else []
-    return failures
-
-
-def _nothing() -> None:
-    pass
+    config: dict[str, Any]
+    training: Training
+    reference: Reference | None
 
 
 def sweep(
-    rows: Mapping[Config, Config | None],
-    data: Data,
+    rows: Sequence[Row],
     store: Store,
-    jobs: int = 1,
-    last_only: bool = True,
-) -> Outcome:
-    """Make sure that ``store`` has the result of each row.
+    workers: int = 1,
+    unit: str = "step",
+    progress: bool = True,
+) -> Results:
+    """Make sure that ``store`` has the result of each row, with its reference."""
+    unreadable: dict[str, str] = {}  # such a file stays as it is
 
-    :param rows: each row's configuration, with that of its reference model or None.
-    :param last_only: whether only the last task needs a reference.
-    """
-    failures: list[str] = []
-    unreadable = set()
-
-    def read(reader: Callable[[Config], Any], config: Config) -> Any:
+    def read(reader: Callable[..., Any], entry: Row | Reference) -> Any:
         try:
-            return None if config in unreadable else reader(config)
-        except ValueError as error:  # the file stays as it is
-            failures.append(str(error))
-            unreadable.add(config)
+            return reader(entry.stem, entry.config)
+        except ValueError as error:
+            unreadable[entry.stem] = str(error)
 
+    reused = {row.stem for row in rows if read(store.result, row)}
     shared = defaultdict(list)
     for row in rows:
-        if read(store.result, row) is None and row not in unreadable:
-            shared[row.training].append(row)
-    todo = [
-        _Job(group[0].stem, config.steps * config.tasks, partial(_train_rows, group))
-        for config, group in shared.items()
+        if row.stem not in reused and row.stem not in unreadable:
+            shared[row.training.stem].append(row)
+    jobs = [
+        Job(
+            stem,
+            group[0].training.units,
+            store.lock(stem),
+            partial(_train, group, store),
+        )
+        for stem, group in shared.items()
     ]
-    for joint in dict.fromkeys(filter(None, rows.values())):
-        cached = read(store.reference, joint)
-        counts = range(1, joint.tasks + 1)[-1 if last_only else 0 :]
-        if cached and any(cached[k - 1] is None for k in counts):
-            work = partial(_train_joint, joint, last_only)
-            todo.append(_Job(joint.stem, joint.steps * sum(counts), work))
-    failures += _execute(todo, data, store, jobs)
+    references = {row.reference.stem: row.reference for row in rows if row.reference}
+    for stem, reference in references.items():
+        cached = read(store.reference, reference)
+        if cached and not reference.is_complete(cached):
+            work = partial(_train_reference, reference, store)
+            jobs.append(Job(stem, reference.units, store.lock(stem), work))
+    failures = execute(jobs, workers, unit, progress)
 
-    results = []
-    for row, reference in rows.items():
+    results = Results()
+    for row in rows:
         result = read(store.result, row)
-        values = read(store.reference, reference) if reference else None
-        if result and reference and values and values[-1] is not None:
-            known = result["reference"] or [None] * (row.tasks + 1)
-            if values.count(None) < known.count(None):
-                result = with_reference(result, reference, values)
-                store.save_result(row, result)
-        results += [result] if result else []
-    return Outcome(results, failures)
+        values = read(store.reference, row.reference) if row.reference else None
+        if result and row.reference and values and values[-1] is not None:
+            is_same = result["reference_config"] == row.reference.config
+            if not is_same or values.count(None) < result["reference"].count(None):
+                result = with_reference(result, values, row.reference.config)
+                store.save_result(row.stem, result)
+        if result:
+            results.append(result)
+            results.reused += [result] if row.stem in reused else []
+    results.failures = [*unreadable.values(), *failures]
+    return results
+
+
+def _train(rows: Sequence[Row], store: Store, on_unit: Progress) -> None:
+    # Another command may have done some since this job was planned.
+    rows = [row for row in rows if not store.result(row.stem, row.config)]
+    if rows:
+        training = rows[0].training
+        configs = [row.config for row in rows]
+        outcomes = training.run(configs, store.checkpoint(training.stem), on_unit)
+        for row, outcome in zip(rows, outcomes):
+            store.save_result(row.stem, new_result(row.name, row.config, **outcome))
+        store.drop_checkpoint(training.stem)
+
+
+def _train_reference(reference: Reference, store: Store, on_unit: Progress) -> None:
+    if not reference.is_complete(store.reference(reference.stem, reference.config)):
+        values = list(reference.run(on_unit))
+        store.save_reference(reference.stem, reference.config, values)

@@ -74,7 +74,6 @@ class StepGradient:
         earlier = self.loss_scale
         self.loss_scale = loss_scale if earlier is None else earlier + loss_scale
 
-    @torch.no_grad()
     def penalise(self, loss_scale: Scalar = 1.0) -> None:
         """Add the gradient of eq. 8's penalty, times ``loss_scale``, to ``.grad``."""
         if not self._strength or self.loss_scale is None:
@@ -95,7 +94,8 @@ class StepGradient:
             )
             if moved.get(name):
                 sparse.append((parameter, gradients[-1], moved[name]))
-        total = self._importance.penalty(gradients, self._strength * loss_scale)
+        with torch.no_grad():
+            total = self._importance.penalty(gradients, self._strength * loss_scale)
         self.penalty = self._strength * total
         for parameter, dense, sparse_dim in sparse:
             assert dense is not None
@@ -137,7 +137,8 @@ class StepGradient:
             scale = loss_gradient.item()
         else:
             scale = loss_gradient.detach().sum()
-        stamps, earlier = self._stamps(), self._gradients()
+        earlier = self._gradients()
+        stamps = self._stamps() if earlier else None
         if earlier:  # accumulated before this pass, and so not part of its gradient
             if not self._holds_part_of_g:
                 self._importance.set_gradient([])
@@ -149,8 +150,8 @@ class StepGradient:
         later = _when_backward_ends
         later(lambda: later(lambda: self._after_pass(scale, stamps)))
 
-    def _after_pass(self, loss_scale: Scalar, stamps_before: list[Any]) -> None:
-        if self._stamps() != stamps_before:
+    def _after_pass(self, loss_scale: Scalar, stamps_before: list[Any] | None) -> None:
+        if stamps_before is None or self._stamps() != stamps_before:
             self.read(loss_scale)
             # In a later turn, so that any other regulariser reads g first.
             _when_backward_ends(lambda: self.penalise(loss_scale))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from copy import copy
 from typing import Any, Iterator
 
@@ -48,6 +48,22 @@ def own_randomness(
         yield
     finally:
         set_random_states(states, device)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """:func:`own_randomness`, for work that may use any device."""
+    devices = [
+        torch.device(kind, index)
+        for kind in ("cuda", "mps", "xpu")
+        if torch.get_device_module(kind).is_available()
+        for index in range(torch.get_device_module(kind).device_count())
+    ]
+    with ExitStack() as stack:
+        for device in (_CPU, *devices):
+            stack.enter_context(own_randomness(seed, device))
+        torch.manual_seed(seed)
+        yield
 
 
 @contextmanager

@@ -28,8 +28,10 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 def ddp_wrapper(model: nn.Module) -> DistributedDataParallel | None:
     """The ``DistributedDataParallel`` around the user's module, if there is one."""
-    found = (m for m in _wrappers(model) if isinstance(m, DistributedDataParallel))
-    return next(found, None)
+    for wrapper in _wrappers(model):
+        if isinstance(wrapper, DistributedDataParallel):
+            return wrapper
+    return None
 
 
 def plain_name(name: str) -> str:

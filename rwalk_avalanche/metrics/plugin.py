@@ -109,6 +109,13 @@ class RWalkMetrics(PluginMetric):
 
         An entry is None if it was not evaluated after that task's last step.
         """
+        evaluated = self._history.rows
+        if evaluated and stream not in evaluated:
+            warnings.warn(
+                f"rwalk_metrics: stream {stream!r} was never evaluated, so its matrix is "
+                f"empty. Use {' or '.join(f'matrix({name!r})' for name in evaluated)}.",
+                stacklevel=2,
+            )
         return self._history.matrix(stream)
 
     def result(self) -> list[list[float | None]]:
@@ -276,7 +283,7 @@ class RWalkMetrics(PluginMetric):
         return [MetricValue(self, name, value, x) for name, value in values.items()]
 
     def _values(self, stream: str) -> dict[str, float]:
-        history, matrix = self._history, self.matrix(stream)
+        history, matrix = self._history, self._history.matrix(stream)
         k = len(matrix)
         wanted: dict[tuple[str, str], Callable[[], float]] = {
             ("AverageAccuracy", ""): partial(measures.average_accuracy, matrix)

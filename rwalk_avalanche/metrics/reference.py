@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Sequence
 
-import torch
 from avalanche.models.dynamic_modules import avalanche_model_adaptation
-from avalanche.training.determinism.rng_manager import RNGManager
 from avalanche.training.supervised import JointTraining
 from tqdm.auto import tqdm
 
@@ -18,6 +15,7 @@ from .._avalanche.extra_passes import task_labels
 from .._avalanche.loaders import is_stock_balanced, use_plain_loader
 from .._avalanche.strategies import Strategy
 from ..core.checks import check_choice, check_count
+from ..core.no_trace import seeded
 from ..plugins.loss_mask import HEADS, LossMaskPlugin
 from .plugin import References, rwalk_metrics
 
@@ -63,29 +61,9 @@ def reference_accuracies(
     result.stream, result.head = stream, head
     counts = range(1, len(tasks) + 1)[-1 if last_only else 0 :]
     for k in tqdm(counts, "reference models", disable=not progress):
-        with _random_state(seed):
+        with seeded(seed):
             result[k - 1] = _accuracy(make_strategy(), tasks[:k], tests[k - 1], head)
     return result
-
-
-@contextmanager
-def _random_state(seed: int) -> Iterator[None]:
-    saved = RNGManager.__getstate__()
-    try:
-        with ExitStack() as devices:  # RNGManager seeds them, and restores none
-            for kind in "cuda", "mps", "xpu":
-                module = torch.get_device_module(kind)
-                for index in range(
-                    module.device_count() if module.is_available() else 0
-                ):
-                    device = torch.device(kind, index)
-                    devices.callback(
-                        module.set_rng_state, module.get_rng_state(device), device
-                    )
-            RNGManager.set_random_seeds(seed)
-            yield
-    finally:
-        RNGManager.__setstate__(saved)
 
 
 def _accuracy(

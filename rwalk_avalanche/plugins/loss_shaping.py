@@ -117,9 +117,8 @@ class LossShaper(OrderFreePlugin):
 
 
 def _shapers(strategy: Strategy) -> list[LossShaper]:
-    return [
-        p for p in getattr(strategy, "plugins", ()) if LossShaper in type(p).__mro__
-    ]
+    plugins = getattr(strategy, "plugins", ())  # isinstance is slow on Avalanche's ABCs
+    return [plugin for plugin in plugins if LossShaper in type(plugin).__mro__]
 
 
 def shaped_logits(strategy: Strategy, logits: Tensor, y: Tensor) -> Tensor:

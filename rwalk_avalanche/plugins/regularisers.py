@@ -46,7 +46,8 @@ class RegulariserPlugin(Regulariser, OrderFreePlugin):
         """Begin a task, unless this is a later part of one."""
         self._recover()
         self._parts = count_part(strategy.experience, self._parts)
-        self._earlier_weights, self._has_unseen_batches = EarlierWeights(), False
+        self._earlier_weights = EarlierWeights(strategy.plugins)
+        self._has_unseen_batches = False
         if self._parts > 1:
             self._task_key = task_key(strategy.experience)
             return
@@ -110,7 +111,8 @@ class RegulariserPlugin(Regulariser, OrderFreePlugin):
         self, strategy: Strategy, *args: Any, **kwargs: Any
     ) -> None:
         """The same, for early stopping between iterations."""
-        self._follow_early_stopping(strategy)
+        if self._earlier_weights.stoppers:
+            self._follow_early_stopping(strategy)
         self._has_unseen_batches = not self._state.task_steps
 
     @runs_last

@@ -1,15 +1,162 @@
-"""Reading the result files of ``rwalk-bench``."""
+"""Result files: one JSON file for each run."""
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
+import platform
+import re
+from datetime import datetime, timezone
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Mapping, Sequence
 
-from ..metrics.measures import average_accuracy, intransigence
+from .. import __version__
+from .._atomic import atomic_write
+from ..metrics.measures import (
+    Matrix,
+    average_accuracy,
+    entry,
+    forgetting,
+    intransigence,
+)
 
 FORMAT_VERSION = 1
+
+# What tables rely on, in the configurations that have these settings.
+_NOTHING = type(None)
+_SETTING_TYPES: dict[str, Any] = {
+    **dict.fromkeys(["tasks", "seed", "steps", "batch_size", "exemplars"], int),
+    **dict.fromkeys(["dataset", "data_sha256", "method", "model", "recipe"], str),
+    "head": (str, _NOTHING),
+    "lr": (int, float),
+    "lambda": (int, float, _NOTHING),
+}
+
+
+def slug(text: str) -> str:
+    """``text`` as a part of a file name."""
+    return re.sub(r"[^a-z0-9+]+", "-", text.lower()).strip("-")[:100]
+
+
+def file_stem(config: Mapping[str, Any], data_digest: str = "") -> str:
+    """A file name that no other configuration has."""
+    text = json.dumps(config, sort_keys=True) + data_digest
+    digest = hashlib.sha256(text.encode()).hexdigest()[:12]
+    stored = f"m{config['exemplars']}" if config.get("exemplars") else ""
+    parts = slug(config["method"]), config["head"], stored, f"seed{config['seed']}"
+    return "-".join(filter(None, [*parts, digest]))
+
+
+def run_name(method: str, head: str | None) -> str:
+    """A result's ``name``."""
+    return f"{method}, {head}-head" if head else method
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Write atomically, with a line for each key."""
+    entries = (f" {json.dumps(k)}: {json.dumps(v)}" for k, v in content.items())
+    with atomic_write(path) as file:
+        file.write(("{\n" + ",\n".join(entries) + "\n}\n").encode())
+
+
+def new_result(
+    name: str, config: Any, accuracy: Any, seconds: float | None, **more: Any
+) -> dict[str, Any]:
+    """The content of a result file, as yet without a reference."""
+    packages = ("avalanche-lib", "torch", "torchvision", "numpy")
+    return {
+        "format_version": FORMAT_VERSION,
+        "name": name,
+        "config": config,
+        "versions": {
+            "rwalk_avalanche": __version__,
+            "python": platform.python_version(),
+            **{package: version(package) for package in packages},
+        },
+        "finished": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "seconds": seconds and round(seconds, 2),
+        "accuracy": accuracy,
+        "average_accuracy": average_accuracy(accuracy),
+        "forgetting": forgetting(accuracy) if len(accuracy) > 1 else None,
+        "intransigence": None,
+        "reference": None,
+        "reference_config": None,
+        **more,
+    }
+
+
+def with_reference(result: dict[str, Any], values: Any, config: Any) -> dict[str, Any]:
+    """``result`` with the intransigence against these reference accuracies."""
+    return {
+        **result,
+        "intransigence": intransigence(result["accuracy"], values),
+        "reference": values,
+        "reference_config": config,
+    }
+
+
+def save_result(
+    folder: str | os.PathLike[str],
+    name: str,
+    accuracy: Matrix,
+    *,
+    seed: int = 0,
+    head: str | None = None,
+    reference: Sequence[float | None] | None = None,
+    dataset: str = "benchmark",
+    settings: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """Store a run made by hand, for tables and plots. Returns the file's path.
+
+    Runs that differ only in ``seed`` are averaged.
+
+    :param name: the method's name.
+    :param accuracy: the whole matrix, as from the ``matrix()`` of :func:`rwalk_metrics`.
+    :param head: ``"single"``, ``"multi"`` or None: how it was evaluated.
+    :param reference: a*_k, for intransigence.
+    :param dataset: runs with the same dataset and number of tasks share a table.
+    :param settings: numbers and strings, by name. Tables show those that differ.
+    :param overwrite: replace a stored run of the same name, settings and seed.
+
+    Example::
+
+        save_result("results", "Mine", [[0.99], [0.8, 0.97]], settings={"lr": 0.01})
+    """
+    if head not in (None, "single", "multi"):
+        raise ValueError(f"head must be 'single', 'multi' or None, got {head!r}")
+    if not isinstance(name, str):
+        raise ValueError(f"name must be a string, got {name!r}")
+    tasks = range(1, len(accuracy) + 1)
+    matrix = [[entry(accuracy, k, j) for j in tasks[:k]] for k in tasks]
+    config = {"dataset": dataset, "tasks": len(matrix), "method": name, "head": head}
+    config = {**config, "seed": seed}
+    if clashes := sorted({*config} & {*(settings or ())}):
+        raise ValueError(
+            f"settings cannot have {', '.join(clashes)}: use the arguments"
+        )
+    config = json.loads(json.dumps({**config, **(settings or {})}, default=_plain))
+    result = new_result(run_name(name, head), config, matrix, None)
+    if reference is not None:
+        values = [None if a is None else float(a) for a in reference]
+        result = with_reference(result, values, None)
+    _check(result)
+    path = Path(folder) / f"{file_stem(config)}.json"
+    if path.exists() and not overwrite and load_result(path)["accuracy"] != matrix:
+        raise ValueError(
+            f"{path} has other accuracies for this name, settings and seed: change one "
+            f"of these, or pass overwrite=True"
+        )
+    write_json(path, result)
+    return path
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's and torch's numbers
+        return value.tolist()
+    raise ValueError(f"a setting must be a number, a string or a list, got {value!r}")
 
 
 def load_result(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -26,16 +173,16 @@ def load_result(path: str | os.PathLike[str]) -> dict[str, Any]:
     """
     try:
         result = json.loads(Path(path).read_bytes())
-        version = result["format_version"]
-        if version == FORMAT_VERSION:
+        found = result["format_version"]
+        if found == FORMAT_VERSION:
             _check(result)
     except KeyError as error:
         raise ValueError(f"{path} is damaged: it lacks {error}") from None
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
-    if version != FORMAT_VERSION:
+    if found != FORMAT_VERSION:
         raise ValueError(
-            f"{path} has format version {version!r}, and this release reads "
+            f"{path} has format version {found!r}, and this release reads "
             f"{FORMAT_VERSION}: upgrade rwalk_avalanche"
         )
     return result
@@ -43,10 +190,17 @@ def load_result(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 def _check(result: dict[str, Any]) -> None:
     accuracy, tasks = result["accuracy"], result["config"]["tasks"]
-    if [len(row) for row in accuracy] != list(range(1, tasks + 1)):
+    for key, value in result["config"].items():
+        is_auto = (key, value) == ("lambda", "auto")
+        if not isinstance(value, _SETTING_TYPES.get(key, object)) and not is_auto:
+            raise ValueError(f"its setting {key} cannot be {value!r}")
+    if len(accuracy) != tasks or any(
+        len(row) != k for k, row in enumerate(accuracy, 1)
+    ):
         raise ValueError(f"its accuracy matrix is not a triangle of {tasks} rows")
-    for k in range(1, tasks + 1):
-        average_accuracy(accuracy, k)
+    for k in range(tasks):
+        average_accuracy(accuracy, k + 1)
+    average_accuracy(accuracy)  # it refuses an empty matrix
     if result["reference"] is not None:
         intransigence(accuracy, result["reference"])
     if not isinstance(result["name"], str):

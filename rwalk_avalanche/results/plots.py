@@ -3,65 +3,20 @@
 from __future__ import annotations
 
 import math
-import os
-from collections import defaultdict
-from statistics import fmean
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+import textwrap
+from typing import Any, Callable, Sequence
 
+import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from ..metrics import measures
-from .files import load_result
+from .series import Seed, as_series
+from .styles import add_legend, styles
 
-
-class _Run(NamedTuple):
-    accuracy: measures.Matrix
-    reference: Sequence[float | None]
-    name: str
-    setting: Any = None  # runs are averaged only if this is equal
-
-
-def _is_path(source: Any) -> bool:
-    return isinstance(source, (str, os.PathLike))
-
-
-def _run(source: Any, reference: Any = None) -> _Run:
-    source = load_result(source) if _is_path(source) else source
-    if not isinstance(source, Mapping):
-        if not len(source):
-            raise ValueError("the accuracy matrix is empty")
-        return _Run(source, [] if reference is None else reference, "")
-    setting = {k: v for k, v in source["config"].items() if k != "seed"}
-    reference = (source["reference"] or []) if reference is None else reference
-    return _Run(source["accuracy"], reference, source["name"], setting)
-
-
-def _is_one_run(source: Any) -> bool:
-    if _is_path(source):
-        return True
-    if isinstance(source, Mapping):
-        return "format_version" in source
-    return not any(_is_path(item) or isinstance(item, Mapping) for item in source)
-
-
-def _series(runs: Any, reference: Any) -> dict[str, list[_Run]]:
-    """The runs to average, by legend entry."""
-    if isinstance(runs, Mapping) and not _is_one_run(runs):
-        return {
-            str(name): [_run(s, reference) for s in ([v] if _is_one_run(v) else v)]
-            for name, v in runs.items()
-        }
-    series: dict[str, list[_Run]] = defaultdict(list)
-    for source in [runs] if _is_one_run(runs) else runs:
-        run = _run(source, reference)
-        name, copies = run.name, 1
-        while series[name] and series[name][0].setting != run.setting:
-            copies += 1
-            name = f"{run.name} ({copies})"
-        series[name].append(run)
-    return series
+_NEARBY = 0.03  # of an axis: closer points would hide each other
 
 
 def _or_nan(function: Callable[..., float], *args: Any) -> float:
@@ -69,6 +24,12 @@ def _or_nan(function: Callable[..., float], *args: Any) -> float:
         return function(*args)
     except measures.MissingEntryError:
         return math.nan
+
+
+def _over_seeds(values: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the standard deviation. NaN where a seed lacks the value."""
+    values = np.array(values, float)
+    return values.mean(0), values.std(0, ddof=min(1, len(values) - 1))
 
 
 def _triangle(accuracy: measures.Matrix) -> list[list[float]]:
@@ -79,28 +40,31 @@ def _triangle(accuracy: measures.Matrix) -> list[list[float]]:
     ]
 
 
-def _means(runs: list[_Run], k: int) -> list[float]:
-    """A_k, F_k and I_k over the runs, NaN where one of them lacks it."""
-    each = [
-        (
-            _or_nan(measures.average_accuracy, run.accuracy, k),
-            _or_nan(measures.forgetting, run.accuracy, k) if k > 1 else math.nan,
-            _or_nan(measures.intransigence, run.accuracy, run.reference, k),
-        )
-        for run in runs
+def _one_matrix(run: Any) -> tuple[str, np.ndarray, np.ndarray]:
+    """A title, and the mean and deviation of each entry."""
+    series = as_series(run)
+    if len(series) != 1:
+        raise ValueError(f"this plot shows one method, and got {', '.join(series)}")
+    ((name, seeds),) = series.items()
+    parts = [name, f"mean of {len(seeds)} seeds" if len(seeds) > 1 else ""]
+    title = textwrap.fill(", ".join(filter(None, parts)), 50)
+    return (title, *_over_seeds([_triangle(seed.accuracy) for seed in seeds]))
+
+
+def _measures(seed: Seed, k: int) -> list[float]:
+    """A_k, F_k and I_k."""
+    return [
+        _or_nan(measures.average_accuracy, seed.accuracy, k),
+        _or_nan(measures.forgetting, seed.accuracy, k) if k > 1 else math.nan,
+        _or_nan(measures.intransigence, seed.accuracy, seed.reference, k),
     ]
-    return [fmean(values) for values in zip(*each)]
 
 
-def _style(index: int) -> dict[str, Any]:
-    return {"color": colormaps["tab10"](index % 10), "marker": "osD^vPX"[index % 7]}
-
-
-def _legend(figure: Figure, handles: Sequence[Any], names: Sequence[str]) -> None:
-    if any(names):
-        legend = figure.legend(handles, names, loc="outside right upper", frameon=False)
-        for text in legend.get_texts():
-            text.set_parse_math(False)
+def _in_percent(*axes: Any) -> None:
+    for axis in axes:
+        axis.set_major_formatter(
+            lambda value, _: f"{round(100 * value, 6):g}".replace("-", "−")
+        )
 
 
 def _count_tasks(*axes: Any) -> None:
@@ -108,17 +72,30 @@ def _count_tasks(*axes: Any) -> None:
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
 
+def _curve(
+    axes: Any, means: Any, deviations: Any, place: int, of: int, **style: Any
+) -> None:
+    """Against k, moved a little sideways so that equal values stay visible."""
+    tasks = np.arange(1, len(means) + 1) + (place - (of - 1) / 2) * min(0.07, 0.7 / of)
+    axes.plot(tasks, means, markersize=4, linewidth=1.2, **style)
+    if np.nansum(deviations):
+        axes.vlines(
+            tasks, means - deviations, means + deviations, style["color"], lw=0.8
+        )
+
+
 def plot_matrix(run: Any) -> Figure:
     """The accuracy matrix as a heat map.
 
-    :param run: an accuracy matrix, a result file's path, or a loaded result.
+    :param run: an accuracy matrix, a result file's path, or a loaded result. A list of
+        these is taken as seeds, and averaged.
 
     Example::
 
         plot_matrix([[0.99], [0.80, 0.97]]).savefig("matrix.png")
     """
-    accuracy, _, name, _ = _run(run)
-    cells, edge = _triangle(accuracy), len(accuracy) + 0.5
+    title, cells, _ = _one_matrix(run)
+    edge = len(cells) + 0.5
     figure = Figure((5.6, 4.6), layout="constrained")
     axes = figure.subplots()
     image = axes.imshow(cells, vmin=0, vmax=1, extent=(0.5, edge, edge, 0.5))
@@ -129,7 +106,7 @@ def plot_matrix(run: Any) -> Figure:
                 text = f"{100 * value:.1f}"
                 axes.text(j, k, text, ha="center", va="center", color=colour, size=8)
     axes.set(xlabel="Tested on task", ylabel="After training task")
-    axes.set_title(name, parse_math=False)
+    axes.set_title(title, parse_math=False)
     _count_tasks(axes.xaxis, axes.yaxis)
     figure.colorbar(image, label="Accuracy (%)", format=lambda a, _: f"{100 * a:.0f}")
     return figure
@@ -138,31 +115,37 @@ def plot_matrix(run: Any) -> Figure:
 def plot_tasks(run: Any) -> Figure:
     """The accuracy on each task as training goes on.
 
-    :param run: an accuracy matrix, a result file's path, or a loaded result.
+    :param run: as for :func:`plot_matrix`. Bars are the standard deviation over seeds.
 
     Example::
 
         plot_tasks([[0.99], [0.80, 0.97]]).savefig("tasks.png")
     """
-    accuracy, _, name, _ = _run(run)
-    tasks = range(1, len(accuracy) + 1)
-    figure = Figure((6.4, 4), layout="constrained")
+    title, means, deviations = _one_matrix(run)
+    count = len(means)
+    figure = Figure((5.6, 4), layout="constrained")
     axes = figure.subplots()
-    for index, column in enumerate(zip(*_triangle(accuracy))):
-        axes.plot(tasks, column, **_style(index))
-    axes.set(xlabel="Tasks trained, k", ylabel="Accuracy")
-    axes.set_title(name, parse_math=False)
+    for j in range(count):
+        colour = colormaps["viridis"](0.9 * j / max(1, count - 1))
+        marker = "osD^vPX"[j % 7]
+        _curve(
+            axes, means[:, j], deviations[:, j], j, count, color=colour, marker=marker
+        )
+    axes.set(xlabel="Tasks trained, k", ylabel="Accuracy (%)")
+    axes.set_title(title, parse_math=False)
     _count_tasks(axes.xaxis)
-    if len(tasks) <= 20:
-        _legend(figure, axes.lines, [f"Task {j}" for j in tasks])
+    _in_percent(axes.yaxis)
+    if count <= 36:
+        add_legend(figure, axes.lines, [f"Task, {j + 1}" for j in range(count)])
     return figure
 
 
 def plot_measures(runs: Any, reference: Sequence[float | None] | None = None) -> Figure:
     """A_k, F_k and, where there is a reference, I_k against k.
 
-    :param runs: one run as for :func:`plot_matrix`; a list of result files, whose seeds
-        are averaged; or a mapping from legend entry to either.
+    :param runs: one run as for :func:`plot_matrix`; a list of matrices, which are
+        seeds; a list of results, whose seeds are averaged; or a mapping from legend
+        entry to any of these. Bars are the standard deviation over seeds.
     :param reference: a*_k for all runs. By default a result file's own is used.
 
     Example::
@@ -170,27 +153,36 @@ def plot_measures(runs: Any, reference: Sequence[float | None] | None = None) ->
         runs = {"RWalk": [[0.99], [0.90, 0.95]], "Vanilla": [[0.99], [0.60, 0.98]]}
         plot_measures(runs, reference=[0.99, 0.98]).savefig("measures.png")
     """
-    series = _series(runs, reference)
-    titles = ["Average accuracy $A_k$", "Forgetting $F_k$", "Intransigence $I_k$"]
-    if not any(len(run.reference) for group in series.values() for run in group):
-        titles.pop()
-    figure = Figure((3.4 * len(titles) + 2, 3.8), layout="constrained")
-    panels = figure.subplots(1, len(titles), sharex=True)
-    for index, group in enumerate(series.values()):
-        tasks = range(1, len(group[0].accuracy) + 1)
-        for axes, curve in zip(panels, zip(*(_means(group, k) for k in tasks))):
-            axes.plot(tasks, curve, markersize=4, **_style(index))
-    for axes, title in zip(panels, titles):
-        axes.set(title=title, xlabel="Tasks trained, k")
+    series = as_series(runs, reference)
+    labels = [
+        "Average accuracy $A_k$ (%)",
+        "Forgetting $F_k$ (points)",
+        "Intransigence $I_k$ (points)",
+    ]
+    if not any(len(seed.reference) for seeds in series.values() for seed in seeds):
+        labels.pop()
+    figure = Figure((3.7 * len(labels), 3.8), layout="constrained")
+    panels = figure.subplots(1, len(labels), sharex=True)
+    for place, (seeds, style) in enumerate(zip(series.values(), styles(series))):
+        tasks = range(1, len(seeds[0].accuracy) + 1)
+        means, deviations = _over_seeds(
+            [[_measures(s, k) for k in tasks] for s in seeds]
+        )
+        for axes, mean, deviation in zip(panels, means.T, deviations.T):
+            _curve(axes, mean, deviation, place, len(series), **style)
+    for axes, label in zip(panels, labels):
+        axes.set(ylabel=label, xlabel="Tasks trained, k")
         _count_tasks(axes.xaxis)
-    _legend(figure, panels[0].lines, list(series))
+        _in_percent(axes.yaxis)
+    add_legend(figure, panels[0].lines, list(series))
     return figure
 
 
 def plot_plane(runs: Any, reference: Sequence[float | None] | None = None) -> Figure:
     """Forgetting against intransigence after the last task, with the four quadrants.
 
-    PBT and NBT are positive and negative backward transfer, PFT and NFT forward. The
+    PBT and NBT are positive and negative backward transfer, PFT and NFT forward. A
+    point that would hide an earlier one is drawn as an outline around it. The
     arguments are those of :func:`plot_measures`.
 
     Example::
@@ -198,29 +190,56 @@ def plot_plane(runs: Any, reference: Sequence[float | None] | None = None) -> Fi
         runs = {"RWalk": [[0.99], [0.90, 0.95]], "Vanilla": [[0.99], [0.60, 0.98]]}
         plot_plane(runs, reference=[0.99, 0.97]).savefig("plane.png")
     """
-    series = _series(runs, reference)
-    figure = Figure((7.4, 4.8), layout="constrained")
-    axes = figure.subplots()
-    points = []
-    for index, (name, group) in enumerate(series.items()):
-        point = _means(group, len(group[0].accuracy))[1:]
-        if any(map(math.isnan, point)):
+    series = as_series(runs, reference)
+    found = []
+    for name, seeds in series.items():
+        found.append(_over_seeds([_measures(s, len(s.accuracy))[1:] for s in seeds]))
+        if np.isnan(found[-1][0]).any():
             raise ValueError(
                 f"cannot place {name or 'the run'} on the plane: it needs two tasks, a "
                 f"full matrix and the last task's reference accuracy"
             )
-        points.append(point)
-        axes.plot(*point, linestyle="", markersize=8, **_style(index))
-    _legend(figure, list(axes.lines), list(series))
-    for limits, values in zip(("xlim", "ylim"), zip(*points)):
-        low, high = min(0, *values), max(0, *values)
-        margin = 0.27 * max(high - low, 0.01)
-        axes.set(**{limits: (low - margin, high + margin)})
+    points, spreads = np.array(found).swapaxes(0, 1)
+    low, high = np.minimum(0, (points - spreads).min(0)), np.maximum(
+        0, (points + spreads).max(0)
+    )
+    margin = 0.2 * np.maximum(high - low, 0.01)
+    low, high = low - margin, high + margin
+    figure = Figure((5.6, 4.8), layout="constrained")
+    axes = figure.subplots()
+    handles, sizes = [], np.zeros(0)
+    for place, (point, spread, style) in enumerate(
+        zip(points, spreads, styles(series))
+    ):
+        covered = (abs(points[:place] - point) < _NEARBY * (high - low)).all(1)
+        size = next(s for s in range(7, 10**6, 4) if s not in sizes[covered])
+        sizes = np.append(sizes, size)
+        style = {**style, "linestyle": ""}
+        outline = (
+            {"markerfacecolor": "none", "markeredgewidth": 1.4} if size > 7 else {}
+        )
+        axes.plot(*point, markersize=size, **style, **outline)
+        handles.append(Line2D([], [], markersize=7, **style, **outline))
+        (x, y), (across, up) = point, spread
+        axes.hlines(y, x - across, x + across, style["color"], lw=0.7, zorder=1)
+        axes.vlines(x, y - up, y + up, style["color"], lw=0.7, zorder=1)
+    add_legend(figure, handles, list(series))
+    axes.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]))
     axes.axhline(0, color="grey", linewidth=0.8, zorder=0)
     axes.axvline(0, color="grey", linewidth=0.8, zorder=0)
     for x, side, backward in (0.01, "left", "PBT"), (0.99, "right", "NBT"):
         for y, level, forward in (0.01, "bottom", "PFT"), (0.99, "top", "NFT"):
             text = f"{backward}, {forward}"
-            axes.text(x, y, text, ha=side, va=level, c="grey", transform=axes.transAxes)
-    axes.set(xlabel="Forgetting $F$", ylabel="Intransigence $I$")
+            axes.text(
+                x,
+                y,
+                text,
+                ha=side,
+                va=level,
+                c="grey",
+                size=8,
+                transform=axes.transAxes,
+            )
+    axes.set(xlabel="Forgetting $F$ (points)", ylabel="Intransigence $I$ (points)")
+    _in_percent(axes.xaxis, axes.yaxis)
     return figure

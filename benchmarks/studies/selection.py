@@ -1,7 +1,8 @@
 """The four selection rules against the budget, for tuned RWalk-S."""
 
 from matplotlib.figure import Figure
-from studies import curves, parse, run, save
+
+from benchmarks.runs import curves, parse, run, save
 
 BUDGETS = 2, 10, 50
 args = parse(__doc__, seeds=["0", "1"])

@@ -4,7 +4,7 @@ import statistics
 import subprocess
 import sys
 
-from common import parser, save
+from benchmarks.speed.timing import parser, save
 
 CODE = """
 from time import perf_counter

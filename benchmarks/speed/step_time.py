@@ -13,10 +13,10 @@ from itertools import accumulate
 import torch
 from avalanche.training import Naive
 from avalanche.training.plugins import RWalkPlugin as BuiltIn
-from common import naive, parser, random_stream, save, tensor_bytes
 from torch import nn
 from torch.profiler import profile
 
+from benchmarks.speed.timing import naive, parser, random_stream, save, tensor_bytes
 from rwalk_avalanche import RWalkPlugin
 from rwalk_avalanche.bench.models import build_model
 

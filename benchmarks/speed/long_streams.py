@@ -9,8 +9,8 @@ import time
 
 import torch
 from avalanche.training import Naive
-from common import naive, parser, random_stream, save, tensor_bytes
 
+from benchmarks.speed.timing import naive, parser, random_stream, save, tensor_bytes
 from rwalk_avalanche import ExemplarReplayPlugin, RWalkPlugin
 from rwalk_avalanche.bench.models import build_model
 

@@ -6,9 +6,9 @@ each bias to 0.1, and centres CIFAR-100 on a scale of 0 to 1 without standardisi
 
 from unittest.mock import patch
 
-from studies import parse, run, save
 from torch import nn
 
+from benchmarks.runs import parse, run, save
 from rwalk_avalanche.bench import data, methods
 
 ROWS = {

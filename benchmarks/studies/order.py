@@ -1,7 +1,8 @@
 """How the split of classes into tasks, and their order, moves the results."""
 
 from matplotlib.figure import Figure
-from studies import MULTI, PANELS, REPLAY, curves, parse, run, save
+
+from benchmarks.runs import MULTI, PANELS, REPLAY, curves, parse, run, save
 
 ORDERS = range(1, 5)
 LAMBDA = {MULTI: 1, REPLAY: 0.1}

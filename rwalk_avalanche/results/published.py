@@ -26,12 +26,14 @@ _SETTINGS = {("mnist", 5, "mlp"): (10, 0), ("cifar100", 10, "cnn"): (25, 3)}
 
 
 def published(config: Mapping[str, Any]) -> tuple[float, ...] | None:
-    """The paper's A, F and I, if it has this row on this data, network and budget."""
-    setting = _SETTINGS.get((config["dataset"], config["tasks"], config["model"]))
-    if not setting or config["validation"] or config["class_order_seed"] is not None:
+    """The paper's A, F and I as fractions, if it has this row on this data and budget."""
+    model = config.get("model", "").replace("author-", "")
+    setting = _SETTINGS.get((config.get("dataset", ""), config["tasks"], model))
+    changed = config.get("validation") or config.get("class_order_seed") is not None
+    if not setting or changed or "recipe" not in config:
         return None
-    budget, column = setting
-    row = _TABLE.get((config["head"], config["method"], config["exemplars"] > 0))
-    if row is None or config["exemplars"] not in (0, budget):
+    (budget, column), exemplars = setting, config.get("exemplars", 0)
+    row = _TABLE.get((config.get("head", ""), config.get("method", ""), exemplars > 0))
+    if row is None or exemplars not in (0, budget):
         return None
-    return row[column : column + 3]
+    return (row[column] / 100, *row[column + 1 : column + 3])

@@ -3,10 +3,10 @@
 import statistics
 
 import torch
-from common import naive, parser, random_stream, save, seconds
-from rwalk_avalanche.fisher import per_sample_fisher
 
+from benchmarks.speed.timing import naive, parser, random_stream, save, seconds
 from rwalk_avalanche.bench.models import build_model
+from rwalk_avalanche.plugins.fisher_pass import fisher_of_task
 
 
 def loop(strategy, exact):
@@ -28,7 +28,7 @@ figures = {}
 for kind, exact in {"empirical": False, "exact": True}.items():
     rounds = [
         (
-            seconds(per_sample_fisher, strategy, exact, 500, 0),
+            seconds(fisher_of_task, strategy, exact, 500, 0),
             seconds(loop, strategy, exact),
         )
         for _ in range(3)

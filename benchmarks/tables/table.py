@@ -3,12 +3,12 @@
 Result files go to results/runs, and those already there are reused.
 """
 
+from rwalk_avalanche.bench.report import read_folder
 from studies import parse
 
 from rwalk_avalanche import plot_plane
 from rwalk_avalanche.bench import tables
 from rwalk_avalanche.bench.cli import main
-from rwalk_avalanche.bench.report import read_folder
 
 FULL = "compare --recipe tuned", "compare --recipe paper"
 SHORT = (

@@ -1,6 +1,6 @@
 """What moves the paper recipe's single-head rows: the steps, and the mixing."""
 
-from studies import parse, run, save
+from benchmarks.runs import parse, run, save
 
 args = parse(__doc__, seeds=["0", "1", "2"])
 rows = "compare --recipe paper --heads single --methods"

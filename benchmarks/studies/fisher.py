@@ -1,6 +1,6 @@
 """Does a per-sample Fisher help? Multi-head, each with λ chosen on validation."""
 
-from studies import ALIKE, parse, run, save
+from benchmarks.runs import ALIKE, parse, run, save
 
 LAMBDAS = {"ewc": (1e4, 1e5, 1e6), "rwalk": (0.3, 1, 3)}
 args, results = parse(__doc__, seeds=["0", "1"]), []

@@ -1,7 +1,8 @@
 """Sensitivity to λ, on the validation split."""
 
 from matplotlib.figure import Figure
-from studies import PANELS, curves, parse, run, save
+
+from benchmarks.runs import PANELS, curves, parse, run, save
 
 POWERS = {"rwalk": range(-3, 3), "ewc": range(0, 7), "pi": range(-3, 3)}
 args = parse(__doc__, seeds=["100"])

@@ -1,0 +1,85 @@
+"""A list of results that prints as a table."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Iterable
+
+from .files import load_result
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Results(list):
+    """What :func:`compare` and :func:`load_results` return: a list of loaded results.
+
+    :ivar failures: a message for each run or file that failed.
+    :ivar reused: the results that were stored already, and so not trained again.
+    """
+
+    def __init__(self, results: Iterable[dict[str, Any]] = ()) -> None:
+        super().__init__(results)
+        self.failures: list[str] = []
+        self.reused: list[dict[str, Any]] = []
+
+    def table(self) -> str:
+        """The means over seeds as text, and which runs were reused."""
+        from .names import full_name
+        from .summary import sections
+        from .tables import as_text
+
+        seeds = defaultdict(set)
+        for run in self.reused:
+            seeds[full_name(run)].add(run["config"]["seed"])
+        lines = [
+            f"Reused: {name}, seeds {' '.join(map(str, sorted(found)))}"
+            for name, found in seeds.items()
+        ]
+        return "\n".join([as_text(sections(self)) if self else "No results.", *lines])
+
+    def __str__(self) -> str:
+        return "\n".join([self.table(), *(f"Error: {text}" for text in self.failures)])
+
+    __repr__ = __str__
+
+    def to_pandas(self, by_seed: bool = False) -> pd.DataFrame:
+        """Settings and measures, as fractions: for each row, or else for each run."""
+        import pandas as pd
+
+        from .summary import sections
+        from .tables import row_records, run_records
+
+        return pd.DataFrame(
+            run_records(self) if by_seed else row_records(sections(self))
+        )
+
+    def report(self, folder: str | os.PathLike[str]) -> None:
+        """Write the tables as Markdown, LaTeX and CSV, and the figures as PNG and PDF."""
+        from .report import write_report
+
+        if not self:
+            raise ValueError("there are no results to report")
+        write_report(self, Path(folder))
+
+
+def load_results(folder: str | os.PathLike[str]) -> Results:
+    """All the result files in a folder. Those that cannot be read are in ``failures``.
+
+    Example::
+
+        results = load_results("results")
+        print(results.to_pandas()[["name", "average_accuracy"]])
+        results.report("report")
+    """
+    if not Path(folder).is_dir():
+        raise ValueError(f"no results in {folder}: it is not a folder")
+    results = Results()
+    for path in sorted(Path(folder).glob("[!.]*.json")):
+        try:
+            results.append(load_result(path))
+        except (ValueError, OSError) as error:
+            results.failures.append(str(error))
+    return results
