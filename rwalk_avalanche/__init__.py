@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .core.any_loop import EWCPlusPlus as EWCPlusPlus
     from .core.any_loop import PathIntegral as PathIntegral
     from .core.any_loop import RWalk as RWalk
+    from .metrics.capacity import capacity_metrics as capacity_metrics
     from .metrics.logger import TidyCSVLogger as TidyCSVLogger
     from .metrics.measures import average_accuracy as average_accuracy
     from .metrics.measures import forgetting as forgetting
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from .plugins.regularisers import RWalkPlugin as RWalkPlugin
     from .replay.buffer import PerClassBuffer as PerClassBuffer
     from .replay.exemplar_replay import ExemplarReplayPlugin as ExemplarReplayPlugin
+    from .replay.gaussian_replay import GaussianReplayPlugin as GaussianReplayPlugin
     from .replay.selection import EntropySelectionStrategy as EntropySelectionStrategy
     from .replay.selection import (
         MeanOfFeaturesSelectionStrategy as MeanOfFeaturesSelectionStrategy,
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
     from .results.collection import load_results as load_results
     from .results.files import load_result as load_result
     from .results.files import save_result as save_result
+    from .results.plots import plot_capacity as plot_capacity
     from .results.plots import plot_matrix as plot_matrix
     from .results.plots import plot_measures as plot_measures
     from .results.plots import plot_plane as plot_plane
@@ -53,6 +56,7 @@ _NAMES_BY_MODULE = {
     "_avalanche.checkpoint": ["save_checkpoint"],
     "bench.compare": ["compare"],
     "core.any_loop": ["EWCPlusPlus", "PathIntegral", "RWalk"],
+    "metrics.capacity": ["capacity_metrics"],
     "metrics.logger": ["TidyCSVLogger"],
     "metrics.measures": [
         "average_accuracy",
@@ -68,6 +72,7 @@ _NAMES_BY_MODULE = {
     "plugins.regularisers": ["EWCPlusPlusPlugin", "PathIntegralPlugin", "RWalkPlugin"],
     "replay.buffer": ["PerClassBuffer"],
     "replay.exemplar_replay": ["ExemplarReplayPlugin"],
+    "replay.gaussian_replay": ["GaussianReplayPlugin"],
     "replay.selection": [
         "EntropySelectionStrategy",
         "MeanOfFeaturesSelectionStrategy",
@@ -76,7 +81,13 @@ _NAMES_BY_MODULE = {
     ],
     "results.collection": ["load_results"],
     "results.files": ["load_result", "save_result"],
-    "results.plots": ["plot_matrix", "plot_measures", "plot_plane", "plot_tasks"],
+    "results.plots": [
+        "plot_capacity",
+        "plot_matrix",
+        "plot_measures",
+        "plot_plane",
+        "plot_tasks",
+    ],
 }
 _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -50,6 +50,7 @@ class OrderFreePlugin(SupervisedPlugin):
 
     _marked: ClassVar[dict[str, Any]] = {}
     _latest_event = ""
+    in_trials = True  # a copy of it takes part in trial trainings
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**{"supports_distributed": True, **kwargs})
@@ -105,6 +106,7 @@ class _Conductor:
     before_training_exp = _conducting("before_training_exp")
     before_training_epoch = _conducting("before_training_epoch")
     before_training_iteration = _conducting("before_training_iteration")
+    before_forward = _conducting("before_forward")
     after_forward = _conducting("after_forward")
     before_backward = _conducting("before_backward")
     after_backward = _conducting("after_backward")

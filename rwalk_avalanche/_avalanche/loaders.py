@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable
+from itertools import chain, islice, repeat
+from typing import Any, Iterable, Iterator
 
 import torch
 from avalanche.benchmarks.utils.data_loader import (
@@ -127,3 +128,18 @@ def serves_only(loader: Any, data: Any) -> bool:
     if type(loader) is DataLoader:
         return loader.dataset is data and type(loader.sampler) in plain_samplers
     return type(loader) is SingleDatasetDataLoader and loader.datasets[0] is data
+
+
+class Cycled:
+    """A fixed number of batches, from as many epochs of a loader as that takes."""
+
+    def __init__(self, loader: Iterable[Any], steps: int) -> None:
+        self._loader, self._steps = loader, steps
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def __iter__(self) -> Iterator[Any]:
+        return islice(
+            chain.from_iterable(repeat(self._loader, self._steps)), self._steps
+        )

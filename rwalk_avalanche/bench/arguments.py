@@ -26,6 +26,7 @@ SETTINGS = [
     "schedule",
     "augment",
     "eps",
+    "gaussians",
     "alpha",
     "delta_t",
     "fisher",
@@ -93,21 +94,34 @@ def _shared_flags() -> argparse.ArgumentParser:
     add("--recipe", choices=("tuned", "paper"), default="tuned", help="default: tuned")
     add(
         "--model",
-        choices=("mlp", "cnn", "resnet18", "author-mlp", "author-cnn"),
+        choices=(
+            "mlp",
+            "cnn",
+            "resnet18",
+            "resnet18-cifar",
+            "author-mlp",
+            "author-cnn",
+        ),
         help="cnn for colour, else mlp",
     )
     add(
         "--lambda",
         dest="strengths",
-        type=_number(float, 0),
+        type=_or_auto(_number(float, 0)),
         nargs="+",
         metavar="X",
-        help="weight of the penalty or distillation; several give a row each",
+        help="weight of the penalty or distillation, or auto; several give a row each",
     )
     add("--alpha", type=_number(float, 0, 1), metavar="X", help="the Fisher's rate")
     add("--delta-t", type=_POSITIVE, metavar="N", help="steps in a window")
     add("--eps", type=_number(float, 1e-30), metavar="X", help="of the path score")
     add("--fisher", choices=("online", "empirical", "exact"))
+    add(
+        "--gaussians",
+        action="store_const",
+        const=True,
+        help="replay draws from Gaussians, in place of exemplars",
+    )
     add("--selection", choices=("mof", "uniform", "entropy", "plane"))
     add("--mixing", choices=("logit-adjusted", "weighted", "pooled"))
     add(

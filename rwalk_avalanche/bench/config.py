@@ -13,7 +13,7 @@ OWN_MEMORY = ("er-ace", "der++", "gdumb")  # Avalanche's, with buffers of their 
 NEED_EXEMPLARS = ("icarl-hb1", "icarl", *OWN_MEMORY)
 
 # Left out of a file when unset, so that earlier files keep their names.
-_OPTIONAL = ("eps",)
+_OPTIONAL = ("eps", "gaussians")
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,15 @@ class Config:
     mixing: str | None = None
     repeats: int | str | None = None
     eps: float | None = None
+    gaussians: bool | None = None
 
     @property
     def name(self) -> str:
-        """The row's name in tables. -S marks the use of stored samples."""
+        """The row's name in tables. -S marks stored samples, and -G Gaussians."""
         stores = self.exemplars and self.method not in NEED_EXEMPLARS
-        return METHODS.get(self.method, self.method) + ("-S" if stores else "")
+        return METHODS.get(self.method, self.method) + (
+            "-G" if self.gaussians else "-S" if stores else ""
+        )
 
     @property
     def is_icarl(self) -> bool:
@@ -76,7 +79,7 @@ class Config:
         """All but the way of predicting: equal for rows that share a run."""
         if self.is_icarl:
             return replace(self, method="icarl")
-        if self.exemplars or self.method in ("builtin", "joint"):
+        if self.exemplars or self.gaussians or self.method in ("builtin", "joint"):
             return self
         return replace(self, head="multi")  # the loss covers the task's logits only
 

@@ -18,15 +18,21 @@ from .sweep import Reference, Row, Training
 
 def _protocols(args: Namespace, data: Data) -> list[tuple[str, str, int]]:
     """Each row's method, head and exemplars."""
-    budget = default_exemplars(data.name)
+    budget = 0 if args.gaussians else default_exemplars(data.name)
     if args.command == "run":
         exemplars = args.exemplars
         if exemplars is None:
             exemplars = budget if args.method in NEED_EXEMPLARS else 0
         return [
-            (args.method, args.head or ("single" if exemplars else "multi"), exemplars)
+            (
+                args.method,
+                args.head or ("single" if exemplars or args.gaussians else "multi"),
+                exemplars,
+            )
         ]
-    heads = args.heads or (("single",) if data.is_permuted else ("multi", "single"))
+    heads = args.heads or (
+        ("single",) if data.is_permuted or args.gaussians else ("multi", "single")
+    )
     rows = []
     for row in product(args.methods, heads, args.exemplars or (0, budget)):
         method, head, exemplars = row

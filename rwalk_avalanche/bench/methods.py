@@ -16,6 +16,7 @@ from torch import Tensor
 from .. import (
     EWCPlusPlusPlugin,
     ExemplarReplayPlugin,
+    GaussianReplayPlugin,
     InMemoryPlugin,
     LossMaskPlugin,
     PathIntegralPlugin,
@@ -67,7 +68,7 @@ class StepCounter(SupervisedPlugin):
 
     def __init__(self, on_step: Progress) -> None:
         super().__init__()
-        self.on_step = lambda: on_step()  # a copy of the strategy shares a function
+        self.on_step, self.in_trials = on_step, False
 
     def after_training_iteration(
         self, strategy: SupervisedTemplate, **kwargs: Any
@@ -93,7 +94,7 @@ def _memory(config: Any, benchmark: Any) -> list[SupervisedPlugin]:
         gdumb = [stock.GDumbPlugin()] if config.method == "gdumb" else []
         return [*gdumb, GrowingMemory(config.exemplars, benchmark.train_stream)]
     if not config.exemplars:
-        return []
+        return [GaussianReplayPlugin()] if config.gaussians else []
     replay = ExemplarReplayPlugin(
         config.exemplars, config.selection, config.mixing, repeats=config.repeats
     )

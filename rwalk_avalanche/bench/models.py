@@ -71,9 +71,14 @@ def _features(name: str, shape: Sequence[int]) -> tuple[nn.Module, int]:
         hidden = nn.Linear(math.prod(shape), 256), nn.ReLU(), nn.Linear(256, 256)
         return nn.Sequential(nn.Flatten(), *hidden, nn.ReLU()), 256
     channels, height, width = shape
-    if name == "resnet18":
+    if name.startswith("resnet18"):
         trunk = resnet18()
         trunk.conv1 = nn.Conv2d(channels, 64, 7, stride=2, padding=3, bias=False)
+        if (
+            name == "resnet18-cifar"
+        ):  # the usual form for small images, which it keeps whole
+            trunk.conv1 = nn.Conv2d(channels, 64, 3, padding=1, bias=False)
+            trunk.maxpool = nn.Identity()
         trunk.fc = nn.Identity()
         return trunk, 512
     layers, depth = [*_block(channels, 32), *_block(32, 64)], 64

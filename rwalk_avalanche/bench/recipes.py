@@ -79,17 +79,28 @@ def make_config(
     }
     if options["recipe"] == "tuned":
         tuned = json.loads((TUNED / f"{family}.json").read_bytes())
-        rows = tuned.get("replay" if exemplars else head, {})
+        rows = tuned.get(
+            "replay" if exemplars or options.get("gaussians") else head, {}
+        )
         settings.update(tuned["all"])
         settings.update(rows.get(method, rows.get(kin, {})))
     settings.update({k: v for k, v in options.items() if v is not None})
     for key in "strength", "alpha", "delta_t", "fisher", "eps":
         if key not in _OWN_SETTINGS.get(method, ()):
             settings[key] = None
-    if settings["strength"] is not None:
+    if settings["strength"] == "auto":
+        if method not in ("rwalk", "ewc", "pi"):
+            raise ValueError(f"--lambda auto is for rwalk, ewc and pi, not {method}")
+    elif settings["strength"] is not None:
         settings["strength"] = float(settings["strength"])
     if method in NEED_EXEMPLARS and (head != "single" or not exemplars):
         raise ValueError(f"{method} needs --head single and --exemplars above 0")
+    if method == "joint":
+        settings.pop("gaussians", None)
+    if settings.get("gaussians") and exemplars:
+        raise ValueError(
+            "--gaussians takes the place of --exemplars, and of their methods"
+        )
     if kin == "icarl":
         settings["mixing"] = "pooled"
     if not exemplars or method in OWN_MEMORY:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from .methods import EWCPlusPlusMethod, PathIntegralMethod, RWalkMethod
 from .plain_data import LossFunction, fisher_of_data
+from .protection import DEFAULT_STRENGTH
 from .regulariser import Regulariser
 
 
@@ -72,6 +73,31 @@ class _AnyLoop(Regulariser):
             self._recover()
             self._release_model()
             del self._in_task
+
+    def protect(
+        self,
+        data: Any,
+        loss_function: LossFunction | None = None,
+        *,
+        strength: float = DEFAULT_STRENGTH,
+        samples: int = 500,
+    ) -> None:
+        """Hold the model near what it knows now, through all later tasks.
+
+        It adds strength · Σ (F / max F)·(θ − θ₀)² to the loss, whatever λ is. F is the
+        empirical Fisher of the trainable weights, and θ₀ their values now. No weight
+        changes here, and a second call adds to the first.
+
+        :param data: a dataset or ``DataLoader`` of what the model knows. A batch is
+            ``(input, target, ...)``, or a mapping of keyword arguments and ``labels``.
+        :param loss_function: of the output and the target. The default is cross-entropy.
+        :param strength: the weight of this term.
+        :param samples: how many random samples of ``data`` F is taken on.
+        """
+        fisher = partial(
+            fisher_of_data, self.model, data, loss_function, False, samples, 0
+        )
+        self._protect(self.model, fisher, strength)
 
     def _check_task(self, optimizer: Optimizer, data: Any) -> None:
         if not isinstance(optimizer, Optimizer):

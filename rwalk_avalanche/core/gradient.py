@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +26,7 @@ class StepGradient:
 
     :param parameters: those that ``importance`` is bound to, with None for any whose
         ``.grad`` is none of this step's business.
-    :param strength: λ, or 0 while there is nothing to protect.
+    :param terms: each Σ Ω (θ − θ*)² of the penalty, with its weight.
     :param moved_parameters: those that may be away from θ*, each with the
         ``sparse_dim`` of its gradient (0 if dense). They get the penalty's gradient
         even when the loss leaves them out. The step adds those that have a gradient.
@@ -36,12 +36,12 @@ class StepGradient:
         self,
         importance: Importance,
         parameters: Mapping[str, nn.Parameter | None],
-        strength: float,
+        terms: Sequence[tuple[Importance, float]],
         moved_parameters: dict[str, int],
     ) -> None:
         self._importance = importance
         self._parameters = parameters
-        self._strength = strength
+        self._terms = terms
         self._moved_parameters = moved_parameters
         self._hook: Any = None
         self._holds_part_of_g = False
@@ -76,7 +76,7 @@ class StepGradient:
 
     def penalise(self, loss_scale: Scalar = 1.0) -> None:
         """Add the gradient of eq. 8's penalty, times ``loss_scale``, to ``.grad``."""
-        if not self._strength or self.loss_scale is None:
+        if not self._terms or self.loss_scale is None:
             return
         moved, sparse = self._moved_parameters, []
         gradients: list[Tensor | None] = []
@@ -95,8 +95,11 @@ class StepGradient:
             if moved.get(name):
                 sparse.append((parameter, gradients[-1], moved[name]))
         with torch.no_grad():
-            total = self._importance.penalty(gradients, self._strength * loss_scale)
-        self.penalty = self._strength * total
+            values = [
+                strength * state.penalty(gradients, strength * loss_scale)
+                for state, strength in self._terms
+            ]
+        self.penalty = sum(values[1:], values[0])
         for parameter, dense, sparse_dim in sparse:
             assert dense is not None
             parameter.grad = dense.to_sparse(sparse_dim)

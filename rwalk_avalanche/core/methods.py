@@ -27,14 +27,14 @@ class EWCPlusPlusMethod(Regulariser):
 
     def __init__(
         self,
-        ewc_lambda: float = 0.1,
+        ewc_lambda: float | str = 0.1,
         ewc_alpha: float = 0.9,
         delta_t: int = 10,
         *,
         fisher: str = "online",
         fisher_samples: int = 500,
     ) -> None:
-        self.ewc_lambda = check_number("ewc_lambda", ewc_lambda)
+        self.ewc_lambda = self._check_lambda(ewc_lambda)
         self.ewc_alpha = check_number("ewc_alpha", ewc_alpha, high=1)
         self.delta_t = check_count("delta_t", delta_t, low=1)
         kinds = ("online", "empirical", "exact")
@@ -71,7 +71,7 @@ class RWalkMethod(EWCPlusPlusMethod):
 
     def __init__(
         self,
-        ewc_lambda: float = 0.1,
+        ewc_lambda: float | str = 0.1,
         ewc_alpha: float = 0.9,
         delta_t: int = 10,
         *,
@@ -108,8 +108,8 @@ class PathIntegralMethod(Regulariser):
     _fields = PATH
     _lambda_name = "si_lambda"
 
-    def __init__(self, si_lambda: float = 0.1, *, eps: float = 1e-3) -> None:
-        self.si_lambda = check_number("si_lambda", si_lambda)
+    def __init__(self, si_lambda: float | str = 0.1, *, eps: float = 1e-3) -> None:
+        self.si_lambda = self._check_lambda(si_lambda)
         self.eps = _check_eps(eps)
         self._reset()
 

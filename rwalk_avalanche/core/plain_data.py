@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from .checks import check_count
 from .fisher import per_sample_fisher
 from .likelihood import (
     expected_terms,
@@ -31,16 +32,19 @@ def fisher_of_data(
     exact: bool,
     samples: int,
     seed: int,
+    call_model: Callable[[Any], Any] | None = None,
 ) -> dict[str, Tensor]:
     """The Fisher on ``samples`` random samples of a dataset or ``DataLoader``.
 
     A batch is ``(input, target, ...)``, or a mapping of the model's keyword arguments
     and ``labels``.
+
+    :param call_model: gives the output for a batch of one sample, in place of that.
     """
     criterion = loss_function or nn.CrossEntropyLoss()
     device = next(model.parameters()).device
     with own_randomness(seed):
-        chosen, collate = _choose_samples(data, samples)
+        chosen, collate = _choose_samples(data, check_count("samples", samples, low=1))
     if not chosen:
         raise ValueError("the data for the per-sample Fisher has no samples")
 
@@ -50,7 +54,9 @@ def fisher_of_data(
         return tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
 
     def forward(batch: Any) -> Any:
-        if isinstance(batch, dict):
+        if call_model is not None:
+            output = call_model(batch)
+        elif isinstance(batch, dict):
             output = unwrap(model)(**{k: v for k, v in batch.items() if k != "labels"})
         else:
             output = unwrap(model)(batch[0])
@@ -72,7 +78,7 @@ def fisher_of_data(
         forward,
         terms,
         chunks,
-        stackable=collate is default_collate,
+        stackable=collate is default_collate and call_model is None,
         distributed=torch.distributed.is_initialized(),
     )
 

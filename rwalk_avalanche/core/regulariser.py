@@ -19,10 +19,11 @@ from typing import Any, Callable, Container, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from .checks import check_stamp, stamp
+from .checks import check_number, check_stamp, stamp
 from .equations import Importance, Scalar
 from .gradient import StepGradient
 from .parameters import as_real, check_shapes, refuse_sharded, tracked
+from .protection import add_protection
 
 # From whether it is the exact one, and the number of samples, to F by name.
 PerSampleFisher = Callable[[bool, int], Mapping[str, Tensor]]
@@ -52,6 +53,8 @@ class Regulariser(ABC):
         self._moved_parameters: dict[str, int] = {}
         self._phase = Phase.BETWEEN_STEPS
         self._penalty: Scalar = 0.0
+        self._protection: Importance | None = None  # its Ω has its strength in it
+        self._lambdas: list[float] = []  # chosen for each task, if λ is "auto"
         self._release_model()
 
     @abstractmethod
@@ -69,6 +72,14 @@ class Regulariser(ABC):
     def _on_first_use(self, names: set[str]) -> None:  # noqa: B027
         """Runs when parameters get their first gradient of a task."""
 
+    def _check_lambda(self, value: Any) -> float | str:
+        if isinstance(value, str) and value == "auto":
+            raise ValueError(
+                f"{self._lambda_name}='auto' needs a training that it can repeat, and so "
+                f"is for the plugins alone"
+            )
+        return check_number(self._lambda_name, value)
+
     def _may_grow(self, model: nn.Module) -> Container[int]:
         """The ``id`` of each parameter that may be larger than a loaded state says."""
         return ()
@@ -82,24 +93,42 @@ class Regulariser(ABC):
         return {name: root.square() for name, root in roots.items()}
 
     def penalty(self, model: nn.Module | None = None) -> float:
-        """λ Σ Ω (θ − θ*)².
+        """λ Σ Ω (θ − θ*)², and the term of any protection.
 
         :param model: the weights to evaluate it at. Without it, the value is the one
             in the loss of the latest training step.
         """
         if model is None:
             return float(self._penalty)
-        with torch.no_grad():
-            state = Importance(())  # apart from ours, which must not follow this model
-            state.buffers.fit(self._state.buffers.templates)
-            for field in "anchor", "sqrt_importance":
-                state.buffers.assign(field, self._state.buffers.views[field])
-            state.bind(as_real(tracked(model, state.buffers.templates)))
-            return self._lambda * float(state.penalty())
+        terms = self._penalty_terms()
+        return sum((strength * _penalty_at(own, model) for own, strength in terms), 0.0)
 
     @property
     def _lambda(self) -> float:
-        return getattr(self, self._lambda_name)
+        given = getattr(self, self._lambda_name)
+        return [0.0, *self._lambdas][-1] if isinstance(given, str) else given
+
+    def _penalty_terms(self) -> list[tuple[Importance, float]]:
+        """Each Σ Ω (θ − θ*)² in the loss, with its weight."""
+        terms = (
+            [(self._state, self._lambda)] if self._state.tasks and self._lambda else []
+        )
+        return terms if self._protection is None else [*terms, (self._protection, 1.0)]
+
+    def _protect(
+        self,
+        model: nn.Module,
+        fisher: Callable[[], Mapping[str, Tensor]],
+        strength: float,
+    ) -> None:
+        strength = check_number("strength", strength)
+        refuse_sharded(model)
+        protection = self._protection or Importance(())
+        add_protection(protection, as_real(tracked(model)), fisher(), strength)
+        self._protection = protection
+        if not self._shapes:
+            self._bind(model)
+        self._release_model()
 
     # ------------------------------------------------------------------ the model
 
@@ -115,12 +144,17 @@ class Regulariser(ABC):
         self._optimized: dict[str, nn.Parameter | None] = {}
         self._optimizer_contents: list[Any] | None = None
         self._gradient: StepGradient | None = None
-        self._state.bind({})
+        self._bind_states({})
+
+    def _bind_states(self, values: Mapping[str, Tensor]) -> None:
+        self._state.bind(values)
+        if self._protection is not None:
+            self._protection.bind(values)
 
     def _bind(self, model: nn.Module) -> None:
         self._parameters = tracked(model, self._state.buffers.templates)
         values = as_real(self._parameters)
-        self._state.bind(values)
+        self._bind_states(values)
         self._shapes = {name: list(value.shape) for name, value in values.items()}
         self._optimizer_contents = None
 
@@ -154,7 +188,9 @@ class Regulariser(ABC):
         if task_key != self._task_key:
             self._end_task(model)
         self._bind(model)
-        displaced = compress(self._parameters, self._state.displaced())
+        states = filter(None, (self._state, self._protection))
+        is_away = map(any, zip(*(state.displaced() for state in states)))
+        displaced = compress(self._parameters, is_away)
         self._moved_parameters = {
             n: self._moved_parameters.get(n, 0) for n in displaced
         }
@@ -209,10 +245,8 @@ class Regulariser(ABC):
     # ------------------------------------------------------------------ a step
 
     def _new_gradient(self) -> StepGradient:
-        strength = self._lambda if self._state.tasks else 0.0
-        return StepGradient(
-            self._state, self._optimized, strength, self._moved_parameters
-        )
+        terms = self._penalty_terms()
+        return StepGradient(self._state, self._optimized, terms, self._moved_parameters)
 
     @torch.no_grad()
     def _before_move(self) -> None:
@@ -252,6 +286,8 @@ class Regulariser(ABC):
             "shapes": dict(self._shapes),
             "pulled": dict(self._moved_parameters),
             "penalty": float(self._penalty),
+            "lambdas": list(self._lambdas),
+            "protection": self._protection and self._protection.state_dict(),
         }
 
     def load_state_dict(
@@ -268,6 +304,10 @@ class Regulariser(ABC):
             check_shapes(model, state["shapes"], self._may_grow(model))
         self._reset()
         self._state.load_state_dict(state)
+        self._lambdas = list(state.get("lambdas", ()))
+        if state.get("protection"):
+            self._protection = Importance(())
+            self._protection.load_state_dict(state["protection"])
         self._task_key, self._parts = state["task"], state["parts"]
         self._shapes, self._verified = dict(state["shapes"]), model is not None
         self._moved_parameters, self._penalty = dict(state["pulled"]), state["penalty"]
@@ -282,3 +322,13 @@ class Regulariser(ABC):
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         self.load_state_dict(pickled.pop("_saved"))
         self.__dict__.update(pickled)
+
+
+@torch.no_grad()
+def _penalty_at(own: Importance, model: nn.Module) -> float:
+    state = Importance(())  # apart from ours, which must not follow this model
+    state.buffers.fit(own.buffers.templates)
+    for field in "anchor", "sqrt_importance":
+        state.buffers.assign(field, own.buffers.views[field])
+    state.bind(as_real(tracked(model, state.buffers.templates)))
+    return float(state.penalty())

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from itertools import chain, islice, repeat
-from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from .._avalanche.callback_order import OrderFreePlugin, runs_first, runs_last
 from .._avalanche.decoded import CannotDecodeError, Decoded, Decoder
 from .._avalanche.experiences import tasks_in_training
 from .._avalanche.loaders import (
+    Cycled,
     collate_for,
     collate_of,
     datasets_behind,
@@ -76,7 +76,7 @@ class InMemoryPlugin(OrderFreePlugin):
             return
         steps = self.steps * len(tasks_in_training(strategy))
         if not serves_only(loader, data):
-            strategy.dataloader = _Cycled(self._from_memory(strategy, loader), steps)
+            strategy.dataloader = Cycled(self._from_memory(strategy, loader), steps)
             return
         decoded = self._decode(strategy, loader, [data])
         collate = collate_of(loader) or collate_for(strategy, data)
@@ -189,18 +189,3 @@ class _Shuffles:
                 queue = np.concatenate([queue, *(own[order] for order in orders)])
             yield queue[:size]
             queue = queue[size:]
-
-
-class _Cycled:
-    """A fixed number of batches, from as many epochs of a loader as that takes."""
-
-    def __init__(self, loader: Iterable[Any], steps: int) -> None:
-        self._loader, self._steps = loader, steps
-
-    def __len__(self) -> int:
-        return self._steps
-
-    def __iter__(self) -> Iterator[Any]:
-        return islice(
-            chain.from_iterable(repeat(self._loader, self._steps)), self._steps
-        )

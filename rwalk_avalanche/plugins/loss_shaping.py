@@ -172,19 +172,23 @@ class _ShapedLoss:
                 stacklevel=1,
             )
             return criterion(logits, y)
-        if not is_classification(logits, y):
-            raise ValueError(
-                "masking and mixing need logits of shape (batch, classes) and integer "
-                "labels; with other targets, use mixing='pooled' and no mask"
-            )
-        found = (s._weights(strategy, logits, y.long()) for s in _shapers(strategy))
-        weights = [weight for weight in found if weight is not None]
-        return _weighted_loss(criterion, shaped_logits(strategy, logits, y), y, weights)
+        return shaped_loss(strategy, criterion, logits, y)
 
 
-def _weighted_loss(
-    criterion: Any, logits: Tensor, y: Tensor, weights: list[Tensor]
+def shaped_loss(
+    strategy: Strategy, criterion: Any, logits: Tensor, y: Tensor
 ) -> Tensor:
+    """The criterion, with all the offsets and weights of the strategy's plugins."""
+    if not is_classification(logits, y):
+        raise ValueError(
+            "masking and mixing need logits of shape (batch, classes) and integer "
+            "labels; with other targets, use mixing='pooled' and no mask"
+        )
+    found = (
+        shaper._weights(strategy, logits, y.long()) for shaper in _shapers(strategy)
+    )
+    weights = [weight for weight in found if weight is not None]
+    logits = shaped_logits(strategy, logits, y)
     smoothed = getattr(criterion, "label_smoothing", 0) and is_cross_entropy(criterion)
     if not weights and not smoothed:
         return criterion(logits, y)

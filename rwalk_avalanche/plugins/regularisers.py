@@ -6,17 +6,22 @@ import warnings
 from functools import partial
 from typing import Any
 
+from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.distributed import DistributedHelper
+from avalanche.evaluation.metric_results import MetricValue
 from torch import nn
 
 from .._avalanche.callback_order import OrderFreePlugin, runs_first, runs_last
 from .._avalanche.early_stopping import EarlierWeights
-from .._avalanche.experiences import count_part, ends_task, task_key
-from .._avalanche.strategies import Strategy, growing_parameters
+from .._avalanche.experiences import count_part, ends_task, is_online, task_key
+from .._avalanche.strategies import Strategy, growing_parameters, is_multi_task
 from ..core.methods import EWCPlusPlusMethod, PathIntegralMethod, RWalkMethod
-from ..core.parameters import ddp_wrapper, weights_fingerprint
+from ..core.parameters import ddp_wrapper, unwrap, weights_fingerprint
+from ..core.plain_data import LossFunction, fisher_of_data
+from ..core.protection import DEFAULT_STRENGTH
 from ..core.regulariser import Regulariser
 from .fisher_pass import fisher_of_task
+from .lambda_choice import choose_lambda
 
 
 class RegulariserPlugin(Regulariser, OrderFreePlugin):
@@ -33,7 +38,62 @@ class RegulariserPlugin(Regulariser, OrderFreePlugin):
     def _may_grow(self, model: nn.Module) -> set[int]:
         return growing_parameters(model)
 
+    def _check_lambda(self, value: Any) -> float | str:
+        is_auto = isinstance(value, str) and value == "auto"
+        return value if is_auto else super()._check_lambda(value)
+
+    @property
+    def lambdas(self) -> list[float]:
+        """The λ that ``"auto"`` chose for each task. The first task has none, and so 0."""
+        return list(self._lambdas)
+
+    def protect(
+        self,
+        model: nn.Module,
+        data: Any,
+        loss_function: LossFunction | None = None,
+        *,
+        strength: float = DEFAULT_STRENGTH,
+        samples: int = 500,
+    ) -> None:
+        """Hold the model near what it knows now, through all later tasks.
+
+        It adds strength · Σ (F / max F)·(θ − θ₀)² to the loss, whatever λ is. F is the
+        empirical Fisher of the trainable weights, and θ₀ their values now. No weight
+        changes here, and a second call adds to the first.
+
+        :param data: a dataset or ``DataLoader`` of what the model knows. A batch is
+            ``(input, target, ...)``, or a mapping of keyword arguments and ``labels``.
+        :param loss_function: of the output and the target. The default is cross-entropy.
+        :param strength: the weight of this term.
+        :param samples: how many random samples of ``data`` F is taken on.
+        """
+
+        def call_with_task(batch: Any) -> Any:
+            return unwrap(model)(batch[0], int(batch[-1][0]))
+
+        data = data.eval() if isinstance(data, AvalancheDataset) else data
+        call_model = call_with_task if is_multi_task(model) else None
+        arguments = model, data, loss_function, False, samples, 0, call_model
+        self._protect(model, partial(fisher_of_data, *arguments), strength)
+
     # ------------------------------------------------------------------ a task begins
+
+    def _choose_lambda(self, strategy: Strategy) -> None:
+        """If λ is "auto" and this task has none yet, choose one and log it."""
+        tasks = self._state.tasks
+        if getattr(self, self._lambda_name) != "auto" or len(self._lambdas) > tasks:
+            return
+        if is_online(strategy.experience):
+            raise ValueError(
+                f"{self._lambda_name}='auto' needs whole tasks, not an online stream"
+            )
+        chosen = choose_lambda(strategy, self) if tasks else 0.0
+        self._lambdas += [0.0] * (tasks - len(self._lambdas)) + [chosen]
+        name = f"Lambda/train_phase/train_stream/{type(self).__name__}"
+        if strategy.evaluator is not None:  # a trial has none
+            value = MetricValue(self, name, chosen, strategy.clock.train_iterations)
+            strategy.evaluator.publish_metric_value(value)
 
     def before_training(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         """Check a loaded state against the model."""
@@ -103,7 +163,8 @@ class RegulariserPlugin(Regulariser, OrderFreePlugin):
     def before_training_epoch(
         self, strategy: Strategy, *args: Any, **kwargs: Any
     ) -> None:
-        """Keep the state with the best weights, and go back when the weights do."""
+        """Choose λ. Keep the state with the best weights, and go back when they do."""
+        self._choose_lambda(strategy)
         self._follow_early_stopping(strategy)
 
     @runs_last
@@ -200,7 +261,8 @@ class RWalkPlugin(RWalkMethod, RegulariserPlugin):
 
     From then on the loss is L + λ Σ Ω (θ − θ*)² (eq. 8). It takes no extra pass.
 
-    :param ewc_lambda: λ, the weight of the penalty.
+    :param ewc_lambda: λ, the weight of the penalty. ``"auto"`` chooses it for each task,
+        by short trials on that task, and lists its choices in ``lambdas``.
     :param ewc_alpha: α, the weight of the latest window in F.
     :param delta_t: the number of steps in a window.
     :param eps: ε.
@@ -226,7 +288,7 @@ class PathIntegralPlugin(PathIntegralMethod, RegulariserPlugin):
 
         Ω ← Ω + max(0, Σ(−g·Δθ) / ((ΣΔθ)² + ε));   θ* ← θ
 
-    :param si_lambda: λ, the weight of the penalty. Ω is not normalised here.
+    :param si_lambda: λ, the weight of the penalty, or ``"auto"``. Ω is not normalised.
     :param eps: ε.
 
     Example::

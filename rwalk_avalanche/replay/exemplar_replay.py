@@ -12,7 +12,6 @@ from .._avalanche.callback_order import runs_first
 from .._avalanche.experiences import (
     Experience,
     count_part,
-    ends_task,
     is_online,
     is_part_of_task,
     whole_task,
@@ -25,7 +24,6 @@ from .._avalanche.loaders import (
 )
 from .._avalanche.strategies import Strategy, from_main_process
 from ..core.checks import check_count, check_stamp, stamp
-from ..core.parameters import weights_fingerprint
 from .buffer import PerClassBuffer
 from .mixing import ClassMixer
 
@@ -63,9 +61,8 @@ class ExemplarReplayPlugin(ClassMixer):
         print(len(replay.storage_policy.buffer))
     """
 
-    # What pickles of release 0.1.0 lack.
-    _task_counts: Mapping[TaskClass, int] = {}  # of the task that is training
-    _chosen_with: Any = None  # the weights, and the buffer before that choice
+    # Of the task that is training. Pickles of release 0.1.0 lack it.
+    _task_counts: Mapping[TaskClass, int] = {}
 
     def __init__(
         self,
@@ -80,7 +77,6 @@ class ExemplarReplayPlugin(ClassMixer):
         if repeats != "auto":
             self.repeats = check_count("repeats", repeats, low=1)
         self.storage_policy = PerClassBuffer(per_class, selection=selection)
-        self._parts = 0
 
     @runs_first
     def before_training_exp(
@@ -135,22 +131,14 @@ class ExemplarReplayPlugin(ClassMixer):
         parts = sum(self._task_counts.values()) / new_samples
         return buffer._as_dataset(drawn), parts * count / len(exemplars)
 
-    @runs_first
-    def after_training_exp(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
-        """At the end of a task, choose its exemplars."""
-        self._stand_in(strategy)
-        if ends_task(strategy.experience, self._parts):
-            contents = self.storage_policy._contents()
-            self.storage_policy.post_adapt(strategy, whole_task(strategy.experience))
-            self._chosen_with = weights_fingerprint(strategy.model), contents
+    def _remember(self, strategy: Strategy) -> None:
+        self.storage_policy.post_adapt(strategy, whole_task(strategy.experience))
 
-    def _experience_ended(self, strategy: Strategy) -> None:
-        """Choose again if another plugin has changed the weights since."""
-        super()._experience_ended(strategy)
-        chosen_with, self._chosen_with = self._chosen_with, None
-        if chosen_with and chosen_with[0] != weights_fingerprint(strategy.model):
-            self.storage_policy._set_contents(chosen_with[1])
-            self.storage_policy.post_adapt(strategy, whole_task(strategy.experience))
+    def _contents(self) -> Any:
+        return self.storage_policy._contents()
+
+    def _set_contents(self, contents: Any) -> None:
+        self.storage_policy._set_contents(contents)
 
     def state_dict(self) -> dict[str, Any]:
         """The exemplars, as tensors and plain values."""

@@ -32,12 +32,17 @@ class Observation:
         return class_labels(batch_targets(self.strategy), criterion_of(self.strategy))
 
     @property
+    def layer(self) -> Tensor:
+        """The named layer's output."""
+        if self.layer_output is None:
+            raise ValueError(f"layer {self.layer_name!r} gave no tensor")
+        return self.layer_output
+
+    @property
     def features(self) -> Tensor:
         """φ(x): the named layer's output, or else the classifier's input."""
         if self.layer_name is not None:
-            if self.layer_output is None:
-                raise ValueError(f"layer {self.layer_name!r} gave no tensor")
-            return self.layer_output.flatten(1)
+            return self.layer.flatten(1)
         if self.classifier_input is None:
             raise ValueError("found no classifier layer in the model: pass layer_name")
         return self.classifier_input.flatten(1)
@@ -103,7 +108,9 @@ def observe(
             order += indices
     joined = torch.cat(values)
     if not joined.isfinite().all():
-        raise ValueError("cannot rank exemplars: the model's outputs are not finite")
+        raise ValueError(
+            "cannot remember this task: the model's outputs are not finite"
+        )
     if order == sorted(order):
         return joined
     return joined[torch.tensor(order).argsort()]

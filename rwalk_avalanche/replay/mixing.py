@@ -1,18 +1,22 @@
-"""Making up, in the training loss, for old classes being few."""
+"""What the replay plugins share: when they remember, and how they mix classes."""
 
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections import Counter
 from typing import Any, Mapping
 
 import torch
 from torch import Tensor
 
+from .._avalanche.callback_order import runs_first
+from .._avalanche.experiences import ends_task
 from .._avalanche.labels import TaskClass
 from .._avalanche.strategies import Strategy, criterion_of
 from ..core.checks import check_choice
 from ..core.likelihood import is_cross_entropy
+from ..core.parameters import weights_fingerprint
 from ..plugins.loss_shaping import (
     LossShaper,
     by_head,
@@ -25,13 +29,45 @@ MIXINGS = ("logit-adjusted", "weighted", "pooled")
 
 
 class ClassMixer(LossShaper):
-    """Adjusts the logits, or weights the samples, by how often each class trains."""
+    """Remembers each task, and makes up in the loss for how often each class trains."""
+
+    _remembered_with: Any = None  # the weights, and the contents before that
 
     def __init__(self, mixing: str) -> None:
         super().__init__()
         self.mixing = check_choice("mixing", mixing, MIXINGS)
         self._counts: dict[TaskClass, float] = {}  # by head and label
         self._table: Tensor | None = None
+        self._parts = 0  # of the task, if it comes in parts
+
+    @abstractmethod
+    def _remember(self, strategy: Strategy) -> None:
+        """Add the task that has just ended to the contents."""
+
+    @abstractmethod
+    def _contents(self) -> Any:
+        """All that :meth:`_remember` replaces."""
+
+    @abstractmethod
+    def _set_contents(self, contents: Any) -> None:
+        """Go back to what :meth:`_contents` returned."""
+
+    @runs_first
+    def after_training_exp(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+        """At the end of a task, remember it."""
+        self._stand_in(strategy)
+        if ends_task(strategy.experience, self._parts):
+            contents = self._contents()
+            self._remember(strategy)
+            self._remembered_with = weights_fingerprint(strategy.model), contents
+
+    def _experience_ended(self, strategy: Strategy) -> None:
+        """Remember it again if another plugin has changed the weights since."""
+        super()._experience_ended(strategy)
+        earlier, self._remembered_with = self._remembered_with, None
+        if earlier and earlier[0] != weights_fingerprint(strategy.model):
+            self._set_contents(earlier[1])
+            self._remember(strategy)
 
     def before_training(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         """Refuse a criterion that the mixing does not work with."""

@@ -25,7 +25,7 @@ PROTOCOLS = (
     "Single-head",
     "Single-head, with stored samples",
     "All outputs",
-    "All outputs, with stored samples",
+    "With draws from Gaussians",
 )
 _HEADERS = {
     "lambda": "λ",
@@ -61,6 +61,8 @@ def full_name(run: Mapping[str, Any]) -> str:
 def protocol(run: Mapping[str, Any]) -> str:
     """One of ``PROTOCOLS``."""
     config = run["config"]
+    if is_runners(run) and config.get("gaussians"):
+        return PROTOCOLS[-1]
     start = {"multi": 0, "single": 2}.get(config.get("head"), 4)
     return PROTOCOLS[start + (is_runners(run) and bool(config.get("exemplars")))]
 

@@ -243,3 +243,43 @@ def plot_plane(runs: Any, reference: Sequence[float | None] | None = None) -> Fi
     axes.set(xlabel="Forgetting $F$ (points)", ylabel="Intransigence $I$ (points)")
     _in_percent(axes.xaxis, axes.yaxis)
     return figure
+
+
+def plot_capacity(metric: Any) -> Figure:
+    """The penalty's cost for each task, and how far it held each layer back.
+
+    :param metric: what :func:`capacity_metrics` returned, or its one element.
+
+    Example::
+
+        from avalanche.training.plugins import EvaluationPlugin
+
+        rwalk = RWalkPlugin(10)
+        capacity = capacity_metrics(rwalk)
+        strategy = make_strategy(plugins=[rwalk], evaluator=EvaluationPlugin(capacity))
+        strategy.train(benchmark.train_stream)
+        plot_capacity(capacity).savefig("capacity.png")
+    """
+    (metric,) = metric if isinstance(metric, list) else [metric]
+    if not metric.costs:
+        raise ValueError("the metric has no values yet: train a task first")
+    layers = list(dict.fromkeys(layer for task in metric.held_back for layer in task))
+    shares = [
+        [task.get(layer, math.nan) for task in metric.held_back] for layer in layers
+    ]
+    count, height = len(metric.costs), min(12, 0.9 + 0.2 * len(layers))
+    figure = Figure((7, 2.8 + height), layout="constrained")
+    above, below = figure.subplots(2, sharex=True, height_ratios=[2.4, height])
+    above.plot(range(1, count + 1), metric.costs, "o-", color="#0072B2", markersize=4)
+    above.set(ylabel="Penalty's cost (points)")
+    extent = (0.5, count + 0.5, len(layers) - 0.5, -0.5)
+    image = below.imshow(shares, vmin=0, vmax=1, extent=extent, aspect="auto")
+    shown = range(0, len(layers), -(-len(layers) // 60))
+    below.set_yticks(shown, [layers[i] for i in shown], size=8, parse_math=False)
+    below.set(xlabel="Task", ylabel="Layer")
+    figure.colorbar(
+        image, label="Held back (%)", format=lambda a, _: f"{100 * a:.0f}", aspect=8
+    )
+    _count_tasks(below.xaxis)
+    _in_percent(above.yaxis)
+    return figure

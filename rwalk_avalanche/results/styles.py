@@ -29,7 +29,7 @@ _COLOURS = {
     "gdumb": "#999999",
 }
 _BY_NAME = {**{name.lower(): key for key, name in METHODS.items()}, "ewc++": "ewc"}
-_MARKERS = dict(zip(PROTOCOLS, "^vosoD"))
+_MARKERS = dict(zip(PROTOCOLS, "^vosoP"))
 _LINES = ("-", "--", ":", "-.")
 _LEGEND_ROWS, _LEGEND_WIDTH = 18, 48  # entries in a column, and characters in a line
 
@@ -40,7 +40,7 @@ def styles(series: Mapping[str, Sequence[Seed]]) -> list[dict[str, Any]]:
     Rows that share both, as in a sweep, get lighter shades and other lines.
     """
     names = [seeds[0].method or name.split(",")[0] for name, seeds in series.items()]
-    methods = [_BY_NAME.get(re.sub("-s$", "", n.lower()), n) for n in names]
+    methods = [_BY_NAME.get(re.sub("-[sg]$", "", n.lower()), n) for n in names]
     spare = [c for method, c in _COLOURS.items() if method not in methods] or [
         "#777777"
     ]

@@ -16,7 +16,7 @@ MEASURES = ["average_accuracy", "forgetting", "intransigence"]
 # Settings that a table's title or a row's name already gives.
 _NAMED_ELSEWHERE = {
     *("dataset", "data_sha256", "tasks", "model", "recipe", "class_order_seed"),
-    *("validation", "stream", "method", "head", "seed", "code"),
+    *("validation", "stream", "method", "head", "seed", "code", "gaussians"),
 }
 
 Run = Mapping[str, Any]

@@ -6,10 +6,10 @@ import csv
 import io
 import math
 from itertools import groupby
-from typing import Any, Iterable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 
 from .escaping import csv_text, latex_text, markdown_text
-from .names import header, is_runners, method_name, protocol
+from .names import full_name, header, is_runners, method_name, protocol
 from .published import published
 from .summary import MEASURES, Row, Run, differing_settings, measures_of, table_order
 
@@ -40,10 +40,10 @@ def _percent(*fractions: float) -> str:
     return " ± ".join(f"{round(100 * fraction, 1) + 0:.1f}" for fraction in known)
 
 
-def _line(row: Row, settings: list[str]) -> list[str]:
+def _line(row: Row, settings: list[str], name: Callable[[Run], str]) -> list[str]:
     values = {**row.config, "exemplars": row.config.get("exemplars") or None}
     return [
-        method_name(row.runs[0]),
+        name(row.runs[0]),
         *(setting_text(values.get(key)) for key in settings),
         str(len(row.runs)),
         *map(_percent, row.means, row.deviations),
@@ -51,17 +51,17 @@ def _line(row: Row, settings: list[str]) -> list[str]:
     ]
 
 
-def _grid(rows: Sequence[Row]) -> _Grid:
+def _grid(rows: Sequence[Row], name: Callable[[Run], str] = full_name) -> _Grid:
     settings = differing_settings(rows)
     headers = ["Method", *map(header, settings), "Seeds", *_MEASURE_HEADERS]
-    lines = [_line(row, settings) for row in rows]
+    lines = [_line(row, settings, name) for row in rows]
     filled = [any(column) for column in zip(*lines)]
     headers, *lines = (
         [cell for cell, keep in zip(line, filled) if keep]
         for line in ([*headers, "Paper A / F / I"], *lines)
     )
     by_protocol = groupby(zip(rows, lines), lambda pair: protocol(pair[0].runs[0]))
-    groups = {name: [line for _, line in pairs] for name, pairs in by_protocol}
+    groups = {key: [line for _, line in pairs] for key, pairs in by_protocol}
     return _Grid(headers, groups, _note(rows, headers))
 
 
@@ -74,6 +74,8 @@ def _note(rows: Sequence[Row], headers: list[str]) -> str:
     names = [method_name(row.runs[0]) for row in rows if is_runners(row.runs[0])]
     if any(name.endswith("-S") for name in names):
         sentences.append("-S marks a method that replays stored samples.")
+    if any(name.endswith("-G") for name in names):
+        sentences.append("-G marks one that replays draws from Gaussians.")
     if any(_has_unequal_reference(run) for row in rows for run in row.runs):
         sentences.append(
             "Some references had other steps or augmentation than their method, so "
@@ -97,16 +99,14 @@ def as_text(tables: Tables) -> str:
         headers = [{"λ": "Lambda", "α": "Alpha", "ε": "Eps"}.get(h, h) for h in headers]
         every_line = [headers, *(line for lines in groups.values() for line in lines)]
         widths = [max(map(len, column)) for column in zip(*every_line)]
-        text = [title, _aligned(headers, widths)]
-        for name, lines in groups.items():
-            text += [f"{name}:", *(_aligned(line, widths) for line in lines)]
-        blocks.append("\n".join([*text, note]))
+        text = (_aligned(line, widths) for line in every_line)
+        blocks.append("\n".join([title, *text, note]))
     return "\n\n".join(blocks)
 
 
 def _aligned(line: list[str], widths: list[int]) -> str:
     others = map(str.rjust, line[1:], widths[1:])
-    return "  ".join(["", line[0].ljust(widths[0]), *others]).rstrip()
+    return "  ".join([line[0].ljust(widths[0]), *others]).rstrip()
 
 
 def as_markdown(tables: Tables) -> str:
@@ -115,8 +115,7 @@ def as_markdown(tables: Tables) -> str:
     for title, rows in tables.items():
         headers, groups, note = _grid(rows)
         cells = [[*map(markdown_text, headers)], ["---", *["---:"] * len(headers[1:])]]
-        for name, lines in groups.items():
-            cells.append([f"*{name}*", *[""] * len(headers[1:])])
+        for lines in groups.values():
             cells += [[*map(markdown_text, line)] for line in lines]
         body = "".join(f"| {' | '.join(line)} |\n" for line in cells)
         blocks.append(f"### {markdown_text(title)}\n\n{body}\n{note}\n")
@@ -151,7 +150,7 @@ def as_latex(tables: Tables) -> str:
         r"% Needs \usepackage{booktabs}. With graphicx, a wide table shrinks to fit."
     ]
     for title, rows in tables.items():
-        headers, groups, note = _grid(rows)
+        headers, groups, note = _grid(rows, method_name)
         caption = _latex(f"{title}. {note} The best of each group is in bold.")
         text += [
             r"\begin{table}",

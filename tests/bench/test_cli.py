@@ -8,10 +8,11 @@ from statistics import fmean, stdev
 import pytest
 from sample_files import FIXTURES
 
-from rwalk_avalanche import average_accuracy, forgetting, load_result
-from rwalk_avalanche.bench import report, training
+from rwalk_avalanche import average_accuracy, forgetting, load_result, load_results
+from rwalk_avalanche.bench import methods, recipes, training
 from rwalk_avalanche.bench.cli import main
-from rwalk_avalanche.bench.published import published
+from rwalk_avalanche.results import report
+from rwalk_avalanche.results.published import published
 
 QUICK = "--steps 4 --delta-t 2 --batch-size 16 --tasks 3"
 
@@ -175,6 +176,15 @@ def test_report(tmp_path):
     assert len((out / "runs.csv").read_text("utf-8").splitlines()) == 4
     kinds = {path.name.split("-")[0] for path in out.glob("*/*.png")}
     assert kinds == {"matrix", "tasks", "measures", "plane"}
+    assert len(list(out.glob("*/*.pdf"))) == 4
+    old, own = (
+        next(out.glob("*/*.png")).with_name("matrix-9-gone.png"),
+        out / "1-a/mine.png",
+    )
+    own.parent.mkdir()
+    old.touch(), own.touch()
+    assert main(["report", str(tmp_path / "own")]) == 0
+    assert own.exists() and not old.exists()
 
 
 def test_rows_that_differ_are_not_averaged_and_say_how(tmp_path, capsys):
@@ -183,10 +193,9 @@ def test_rows_that_differ_are_not_averaged_and_say_how(tmp_path, capsys):
             f"run {QUICK} --no-intransigence --exemplars 1 --selection {selection}",
             tmp_path,
         )
-    text = report.tables.as_text(
-        report.tables.sections(list(results(tmp_path).values()))
-    )
-    assert "(selection mof)" in text and "(selection uniform)" in text
+    lines = [line.split() for line in str(load_results(tmp_path)).splitlines()]
+    assert "Selection" in lines[1]
+    assert {lines[2][-4], lines[3][-4]} == {"mof", "uniform"}
 
 
 # Kills itself half-way through writing the second checkpoint.
@@ -220,7 +229,7 @@ def test_sigkill_while_writing_a_checkpoint(tmp_path, monkeypatch):
     assert subprocess.run(arguments, capture_output=True).returncode == -9
     tasks, train_task = [], training._train_task
     monkeypatch.setattr(
-        training, "_train_task", lambda s, k: tasks.append(k) or train_task(s, k)
+        training, "_train_task", lambda *a: tasks.append(a[-1]) or train_task(*a)
     )
     assert bench(command, tmp_path / "a") == bench(command, tmp_path / "b") == 0
     assert tasks == [2, 3, 1, 2, 3] and matrices(tmp_path / "a") == matrices(
@@ -229,14 +238,14 @@ def test_sigkill_while_writing_a_checkpoint(tmp_path, monkeypatch):
     assert not list((tmp_path / "a/checkpoints").iterdir())
 
 
-@pytest.mark.parametrize("method", ["icarl", "builtin", "pi", "ewc"])
+@pytest.mark.parametrize("method", ["icarl", "builtin", "pi", "ewc", "der++"])
 def test_every_kind_of_method_resumes(tmp_path, monkeypatch, method):
     command = f"run {QUICK} --method {method} --exemplars 2 --no-intransigence"
     train_task = training._train_task
 
-    def interrupted(strategy, k):
-        train_task(strategy, k)
-        if k == 2:
+    def interrupted(*arguments):
+        train_task(*arguments)
+        if arguments[-1] == 2:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
@@ -251,7 +260,7 @@ def test_a_stored_folder_is_continued(tmp_path, monkeypatch):
     out = shutil.copytree(FIXTURES / "bench-v1", tmp_path / "out")
     tasks, train_task = [], training._train_task
     monkeypatch.setattr(
-        training, "_train_task", lambda s, k: tasks.append(k) or train_task(s, k)
+        training, "_train_task", lambda *a: tasks.append(a[-1]) or train_task(*a)
     )
     monkeypatch.delattr(training, "train_references")
     assert bench(STORED.format(out), out) == 0
@@ -266,3 +275,97 @@ STORED = (
     "run --dataset {}/tiny.npz --recipe paper --method vanilla "
     "--exemplars 1 --steps 20 --batch-size 4 --seeds 0 1"
 )
+
+
+def test_several_lambdas_give_a_row_each_and_reuse_is_said(tmp_path, capsys):
+    bench(f"run {QUICK} --no-intransigence --lambda 2", tmp_path)
+    assert "Reused" not in capsys.readouterr().out
+    bench(
+        f"compare {QUICK} --no-intransigence --methods rwalk vanilla --heads multi --lambda 2 3",
+        tmp_path,
+    )
+    assert sorted(str(r["config"]["lambda"]) for r in results(tmp_path).values()) == [
+        "2.0",
+        "3.0",
+        "None",
+    ]
+    assert "Reused: RWalk, multi-head, seeds 0" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("method", ["er-ace", "der++", "gdumb"])
+def test_peers_have_the_same_memory_steps_and_augmentation(
+    tmp_path, monkeypatch, method
+):
+    sizes, augmented, train_task = [], [], training._train_task
+
+    def measured(strategy, *arguments):
+        train_task(strategy, *arguments)
+        (owner,) = (
+            o for o in (strategy, *strategy.plugins) if hasattr(o, "storage_policy")
+        )
+        sizes.append(
+            (len(owner.storage_policy.buffer), strategy.clock.train_iterations)
+        )
+
+    monkeypatch.setattr(training, "_train_task", measured)
+    monkeypatch.setitem(
+        methods.AUGMENTATIONS, "warp", lambda x: augmented.append(len(x)) or x
+    )
+    flags = f"{QUICK} --method {method} --exemplars 2 --augment warp --no-intransigence"
+    assert bench(f"run {flags}", tmp_path) == 0
+    assert sizes == [(8, 4), (14, 8), (20, 12)]
+    assert sum(augmented) == 12 * 16 + (0 if method == "gdumb" else 4 * 8 + 4 * 14)
+
+
+def test_a_reference_has_its_rows_budget_and_replaces_one_that_had_not(
+    tmp_path, monkeypatch
+):
+    (tmp_path / "digits.json").write_text(
+        json.dumps(
+            {
+                "all": {"steps": 2, "augment": "warp"},
+                "multi": {"rwalk": {"steps": 3, "augment": "none"}},
+            }
+        )
+    )
+    monkeypatch.setattr(recipes, "TUNED", tmp_path)
+    out = tmp_path / "out"
+    bench("run --tasks 2", out)
+    (path,) = out.glob("*.json")
+    right = load_result(path)
+    assert (
+        right["reference_config"]["steps"],
+        right["reference_config"]["augment"],
+    ) == (3, "none")
+    wrong = {**right["reference_config"], "steps": 2}
+    path.write_text(
+        json.dumps({**right, "reference_config": wrong, "reference": [None, 0.1]})
+    )
+    assert "I is wrong" in str(load_results(out))
+    bench("run --tasks 2", out)
+    assert load_result(path) == right
+
+
+def test_a_checkpoint_with_a_flipped_byte_is_named(tmp_path, capsys):
+    out = shutil.copytree(FIXTURES / "bench-v1", tmp_path / "out")
+    (path,) = out.glob("checkpoints/*.pt")
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    assert bench(STORED.format(out), out) == 1
+    assert f"{path.name} (" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flag", ["--batch-size", "--repeats", "--steps", "--tasks"])
+def test_absurd_sizes_are_refused_by_name(flag, capsys):
+    with pytest.raises(SystemExit):
+        main(["run", flag, str(10**9)])
+    assert f"argument {flag}: must be in" in capsys.readouterr().err
+
+
+def test_auto_lambda_and_gaussians(tmp_path):
+    assert bench(f"run {QUICK} --lambda auto 1 --gaussians", tmp_path) == 0
+    table = load_results(tmp_path)
+    auto = next(result for result in table if result["config"]["lambda"] == "auto")
+    assert auto["name"] == "RWalk-G, single-head" and len(auto["lambdas"]) == 3
+    assert "auto" in str(table) and "gaussians" not in auto["reference_config"]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from avalanche.benchmarks import SplitCIFAR100, SplitMNIST
+from avalanche.benchmarks import PermutedMNIST, SplitCIFAR100, SplitMNIST
 from avalanche.benchmarks.classic import ccifar100
 from avalanche.models import IncrementalClassifier
 from helpers import strategy
@@ -14,39 +14,34 @@ from sample_files import pixels, write_mnist
 from torch import nn
 
 from rwalk_avalanche import ExemplarReplayPlugin, RWalkPlugin, rwalk_metrics
-from rwalk_avalanche.bench.augment import augment
 from rwalk_avalanche.bench.cli import main
 from rwalk_avalanche.bench.data import load_data
-from rwalk_avalanche.bench.methods import make_strategy
 from rwalk_avalanche.bench.recipes import make_config
-from rwalk_avalanche.bench.streams import make_split
+from rwalk_avalanche.bench.streams import held_out, make_benchmark
 
 
-def sliced(data, **options):
-    """The runner's strategy on this data."""
+def runners(data, **options):
+    """The runner's benchmark on this data."""
     base = dict(recipe="paper", validation=False, device="cpu", bf16=False)
     config = make_config(
         {**base, **data.options(None, None), **options}, "vanilla", "multi", 0, 0
     )
-    return make_strategy(config, make_split(data, config))
+    return make_benchmark(data, config)
 
 
-def assert_same_streams(s, theirs):
+def assert_same_streams(benchmark, theirs):
     for name in "train", "test":
-        ours = s.split.benchmark.streams[name]
+        ours = benchmark.streams[name]
         assert len(ours) == len(theirs.streams[name])
         for mine, other in zip(ours, theirs.streams[name]):
             assert mine.classes_in_this_experience == sorted(
                 other.classes_in_this_experience
             )
-            s.adapted_dataset = mine.dataset
-            s.make_eval_dataloader()
-            ((x, y, _),) = s.dataloader
+            x, y, _ = torch.utils.data.default_collate(list(mine.dataset))
             samples = sorted(other.dataset.eval(), key=lambda sample: sample[1])
             labels, order = y.sort(stable=True)
             assert labels.tolist() == [sample[1] for sample in samples]
             torch.testing.assert_close(x[order], torch.stack([v[0] for v in samples]))
-            assert torch.equal(x, torch.stack([v[0] for v in mine.dataset]))
 
 
 @pytest.mark.parametrize("seed", [None, 4])
@@ -55,7 +50,7 @@ def test_mnist_equals_split_mnist(tmp_path, seed):
     order = dict(seed=seed, shuffle=seed is not None)
     theirs = SplitMNIST(5, **order, eval_transform=None, dataset_root=tmp_path)
     assert_same_streams(
-        sliced(load_data("mnist", tmp_path), class_order_seed=seed), theirs
+        runners(load_data("mnist", tmp_path), class_order_seed=seed), theirs
     )
 
 
@@ -77,7 +72,7 @@ def test_cifar_equals_split_cifar100_from_either_source(
 ):
     monkeypatch.setattr(torchvision.datasets, "CIFAR100", SmallCIFAR)
     downloaded = load_data("cifar100", tmp_path)
-    assert_same_streams(sliced(downloaded), split_cifar)
+    assert_same_streams(runners(downloaded), split_cifar)
     train, test = SmallCIFAR(), SmallCIFAR(train=False)
     monkeypatch.delattr(torchvision.datasets, "CIFAR100")
     arrays = dict(
@@ -110,12 +105,25 @@ def test_the_plugins_on_avalanches_split_cifar100(split_cifar):
 
 def test_validation_comes_out_of_the_training_data(tmp_path):
     data = load_data("digits", tmp_path)
-    streams = sliced(data, validation=True).split.benchmark.streams
-    train, held = (
-        {r for e in streams[name] for r in e.dataset.rows} for name in ("train", "test")
+    held = held_out(data)
+    assert not held[data.train_size :].any()
+    assert held.sum() == pytest.approx(data.train_size / 10, abs=10)
+    streams = runners(data, validation=True).streams
+    train, test = (
+        [tuple(x.flatten().tolist()) for e in streams[name] for x, *_ in e.dataset]
+        for name in ("train", "test")
     )
-    assert not train & held and train | held == set(range(data.train_size))
-    assert len(held) == pytest.approx(data.train_size / 10, abs=10)
+    assert len(test) == held.sum() and len({*train, *test}) == data.train_size
+
+
+def test_permuted_mnist_equals_avalanches_from_its_own_folder(tmp_path):
+    write_mnist(tmp_path / "mnist")
+    theirs = PermutedMNIST(
+        3, seed=0, eval_transform=None, dataset_root=tmp_path / "mnist"
+    )
+    assert_same_streams(runners(load_data("permuted-mnist", tmp_path), tasks=3), theirs)
+    flags = f"--data-root {tmp_path} --out {tmp_path} --tasks 2 --steps 2 --exemplars 1"
+    assert main(f"run --dataset permuted-mnist {flags}".split()) == 0
 
 
 def test_a_failed_download_says_where_the_files_go(tmp_path, monkeypatch, capsys):
@@ -146,10 +154,16 @@ def arrays(**changes):
         (lambda x: x.astype(">f8"), lambda y: 10.0 * y - 3),
         (np.asfortranarray, lambda y: np.array(["a", "b", "c", "d"])[y]),
         (lambda x: x, lambda y: (y * 5).astype(str)),
+        (lambda x: x, lambda y: np.eye(4)[y]),
+        (lambda x: x, lambda y: np.array([str(10**20 * n) for n in (2, 5, 10, 11)])[y]),
+        (lambda x: x, lambda y: np.char.encode(np.array(["a", "b", "é", "ü"])[y])),
     ],
 )
 def test_forms_of_an_npz_give_the_same_data(tmp_path, edit_x, edit_y):
-    edited = {k: (edit_x if k[0] == "x" else edit_y)(v) for k, v in arrays().items()}
+    edited = {
+        k.capitalize(): (edit_x if k[0] == "x" else edit_y)(v)
+        for k, v in arrays().items()
+    }
     np.savez_compressed(tmp_path / "a.npz", **edited, extra=[None])
     data = load_data(str(tmp_path / "a.npz"), tmp_path)
     np.testing.assert_equal(data.x, pixels(12, 6, 8, 3).transpose(0, 3, 1, 2))
@@ -176,7 +190,7 @@ def test_own_data_trains(tmp_path, shape, model, capsys):
 def refusal(tmp_path, capsys, dataset, flags=""):
     assert main(f"run --dataset {dataset} --out {tmp_path}/out {flags}".split()) == 1
     assert not (tmp_path / "out").exists()
-    (line,) = capsys.readouterr().err.splitlines()
+    (line,) = (t for t in capsys.readouterr().err.splitlines() if "warning" not in t)
     return line
 
 
@@ -185,7 +199,7 @@ def refusal(tmp_path, capsys, dataset, flags=""):
     [
         (dict(y_test=None), "", "lacks y_test"),
         (dict(y_train=np.arange(7)), "", "y_train has shape (7,), and x_train has 8"),
-        (dict(y_train=np.eye(8)), "", "one label a sample"),
+        (dict(y_train=np.ones((8, 4))), "", "4 columns that are not one-hot"),
         (dict(x_test=np.full((4, 6, 8, 3), np.nan)), "", "x_test has NaN"),
         (dict(y_test=[0, 1, 2, np.nan]), "", "y_test has NaN"),
         (dict(y_test=[0, 1, 2, 9]), "", "class 9 has no training samples"),
@@ -275,21 +289,59 @@ def test_image_sizes_and_damage(tmp_path, capsys):
     assert "has no folder train/" in refusal(tmp_path, capsys, root / "test")
 
 
-@pytest.mark.parametrize("kind, places", [("shift", 9), ("shift-flip", 50)])
-def test_shifts_move_each_image_on_its_own(kind, places):
-    x = torch.zeros(2000, 2, 16, 16)
-    x[:, :, 8, 3] = 1
-    moved = augment(x, kind)
-    assert (moved.sum((2, 3)) == 1).all() and len(moved.unique(dim=0)) == places
-
-
-def test_warp_equals_torchs_affine_grid():
-    x = torch.rand(3, 2, 6, 9)
-    torch.manual_seed(1)
-    maps = torch.empty(3, 2, 3).uniform_(-0.15, 0.15) + torch.eye(2, 3)
-    grid = nn.functional.affine_grid(maps, x.shape, align_corners=False)
-    torch.manual_seed(1)
-    expected = nn.functional.grid_sample(
-        x, grid, padding_mode="border", align_corners=False
+def test_a_large_offset_is_not_rounded_away(tmp_path):
+    x = np.random.RandomState(0).rand(12, 2)
+    np.savez(
+        tmp_path / "a.npz",
+        **arrays(x_train=x[:8] + [1.7e9, 0], x_test=x[8:] + [1.7e9, 0]),
     )
-    torch.testing.assert_close(augment(x, "warp"), expected)
+    found = load_data(str(tmp_path / "a.npz"), tmp_path).x
+    np.testing.assert_allclose(found, x - [x[:8, 0].min(), 0], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "changes, flags, message",
+    [
+        (dict(x_test=pixels(4, 6, 8, 3) / 255), "", "on different scales"),
+        (dict(x_val=pixels(4, 6, 8, 3)), "", "x_val not used"),
+        ({}, "--tasks 4", "a task with one class"),
+    ],
+)
+def test_doubtful_data_gets_a_warning(tmp_path, capsys, changes, flags, message):
+    np.savez(tmp_path / "a.npz", **arrays(**changes))
+    quick = f"--model mlp --steps 1 --no-intransigence --out {tmp_path} {flags}"
+    assert main(f"run --dataset {tmp_path}/a.npz {quick}".split()) == 0
+    assert message in capsys.readouterr().err
+
+
+def test_a_csv_file_is_named_as_such(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("x,y")
+    assert "CSV" in refusal(tmp_path, capsys, tmp_path / "a.csv")
+
+
+def test_deep_and_transparent_images_keep_their_content(tmp_path):
+    def twelve_bit(image, path):
+        Image.fromarray(np.uint16(image) * 16).save(path.with_suffix(".tif"))
+
+    def white_strokes(image, path):
+        strokes = Image.new("RGBA", image.size, "white")
+        strokes.putalpha(image)
+        strokes.save(path.with_suffix(".png"))
+
+    clean = load_data(str(write_folders(tmp_path / "clean")), tmp_path).x
+    for save, scale in (twelve_bit, 257 / 16), (white_strokes, 1):
+        found = load_data(
+            str(write_folders(tmp_path / save.__name__, save)), tmp_path
+        ).x
+        np.testing.assert_allclose(found * scale, clean, rtol=1e-5)
+
+
+def test_linked_folders_are_read_and_unreadable_files_are_named(tmp_path):
+    root = write_folders(tmp_path / "pets")
+    (root / "train/cat/more").symlink_to(root / "test/cat")
+    (root / "train/cat/loop").symlink_to(root / "train")
+    (root / "train/cat/photo.HEIC").touch()
+    with pytest.warns(
+        UserWarning, match=".heic files, .* left out: 1, such as .*photo"
+    ):
+        assert load_data(str(root), tmp_path).train_size == 6

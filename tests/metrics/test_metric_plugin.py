@@ -295,3 +295,12 @@ def test_a_new_benchmark_each_day_is_a_new_task():
         truth.append([by_hand(s.model, test) for test in tests])
     assert metric.matrix() == truth and values[F] == forgetting(truth)
     assert "TaskForgetting/eval_phase/test_stream/Exp001" in values
+
+
+def test_the_matrix_of_a_stream_that_was_not_evaluated_names_those_that_were():
+    data, (metric,) = benchmark(), rwalk_metrics()
+    s = strategy(metrics=[metric])
+    s.train(data.train_stream[0])
+    s.eval(data.valid_stream)
+    with pytest.warns(UserWarning, match=r"Use matrix\('valid'\)"):
+        assert metric.matrix() == [[None]]

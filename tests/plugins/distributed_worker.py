@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from rwalk_avalanche import (
     ExemplarReplayPlugin,
+    InMemoryPlugin,
     PathIntegralPlugin,
     RWalk,
     RWalkPlugin,
@@ -34,7 +35,7 @@ def run(case, selection="mof"):
     plugin, replay = make(), ExemplarReplayPlugin(2, selection)
     (metric,) = rwalk_metrics()
     s = strategy(
-        [plugin, replay],
+        [plugin, replay, InMemoryPlugin()] if case != "growing" else [plugin, replay],
         model=model,
         cls=EXAMPLE["DistributedNaive"],
         metrics=[metric],

@@ -20,7 +20,10 @@ from helpers import (
 
 from rwalk_avalanche import (
     ExemplarReplayPlugin,
+    GaussianReplayPlugin,
+    InMemoryPlugin,
     LossMaskPlugin,
+    RWalk,
     RWalkPlugin,
     reference_accuracies,
     rwalk_metrics,
@@ -118,3 +121,44 @@ def test_references_leave_the_devices_random_state_alone():
         partial(strategy, model=noisy, device="cuda"), benchmark(), seed=5
     )
     assert torch.equal(torch.cuda.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("layer", [None, "1"])
+def test_trials_protection_gaussians_and_memory(layer):
+    def run(strength, by_hand=()):
+        rwalk = RWalkPlugin(strength)
+        plugins = [
+            rwalk,
+            GaussianReplayPlugin(2, 2, layer_name=layer),
+            InMemoryPlugin(),
+        ]
+        s = strategy(plugins, noisy, device="cuda")
+        rwalk.protect(s.model, benchmark().valid_stream[0].dataset, strength=1)
+        for k, experience in enumerate(benchmark().train_stream):
+            rwalk.ewc_lambda = by_hand[k] if by_hand else strength
+            s.train(experience)
+        return s, rwalk.lambdas
+
+    auto, lambdas = run("auto")
+    assert all(lambdas[1:]) and gap(auto, run(0, lambdas)[0]) < 1e-6
+
+
+def test_the_plain_loop_under_a_fused_optimizer_and_grad_scaler():
+    def run(device, fused):
+        torch.manual_seed(0)
+        rwalk = RWalk(mlp().to(device), 1)
+        scaler = torch.amp.GradScaler(device, enabled=fused)
+        for experience in benchmark().train_stream:
+            optimizer = torch.optim.Adam(rwalk.model.parameters(), 0.02, fused=fused)
+            with rwalk.task(optimizer):
+                for x, y, _ in torch.utils.data.DataLoader(experience.dataset, 4):
+                    optimizer.zero_grad()
+                    logits = rwalk.model(x.to(device))
+                    scaler.scale(
+                        torch.nn.functional.cross_entropy(logits, y.to(device))
+                    ).backward()
+                    scaler.step(optimizer)
+                    scaler.update()
+        return on_cpu(rwalk)
+
+    assert gap(run("cuda", True), run("cpu", False)) < 1e-4

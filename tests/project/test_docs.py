@@ -1,20 +1,20 @@
 """The code in the README, the docs and the docstrings runs."""
 
 import inspect
+import json
 import re
 import runpy
 import shlex
 import textwrap
-from argparse import Namespace
 from pathlib import Path
 
 import pytest
 from sample_files import ROOT, write_mnist
 
 import rwalk_avalanche
-from rwalk_avalanche.bench import report
 from rwalk_avalanche.bench.arguments import make_parser
 from rwalk_avalanche.bench.cli import main
+from rwalk_avalanche.results import report
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -90,8 +90,9 @@ def test_links_lead_somewhere():
             assert (page.parent / target).exists(), f"{page.name}: {target}"
 
 
-def test_the_split_mnist_example(tmp_path):
+def test_the_split_mnist_example(tmp_path, monkeypatch, capsys):
     write_mnist(tmp_path)
-    example = runpy.run_path(ROOT / "docs/examples/split_mnist.py")
-    results = example["main"](Namespace(data_root=tmp_path, epochs=1, seed=0))
-    assert "AverageForgetting/eval_phase/test_stream" in results
+    monkeypatch.setattr("sys.argv", ["split_mnist.py", "--data-root", str(tmp_path)])
+    runpy.run_path(ROOT / "docs/examples/split_mnist.py", run_name="__main__")
+    accuracies = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert len(accuracies) == 5 and all(0 <= a <= 1 for a in accuracies)

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from rwalk_avalanche.bench import tables
+from rwalk_avalanche import load_results
 from rwalk_avalanche.bench.recipes import make_config
-from rwalk_avalanche.bench.report import read_folder
+from rwalk_avalanche.results import summary, tables
 
 RESULTS = Path(__file__).parents[2] / "benchmarks/results"
 GIVEN = [
@@ -23,8 +23,8 @@ pytestmark = pytest.mark.parametrize("dataset", ["mnist", "cifar100"])
 
 
 def runs(dataset):
-    results, problems = read_folder(RESULTS / "runs" / dataset)
-    assert results and not problems
+    results = load_results(RESULTS / "runs" / dataset)
+    assert results and not results.failures
     return results
 
 
@@ -36,4 +36,4 @@ def test_each_run_has_its_recipes_settings(dataset):
 
 def test_the_table_shows_the_runs(dataset):
     table = (RESULTS / f"table_{dataset}.md").read_text("utf-8")
-    assert table == tables.as_markdown(tables.sections(runs(dataset)))
+    assert table == tables.as_markdown(summary.sections(runs(dataset)))

@@ -267,3 +267,11 @@ def test_bad_arguments_are_named():
         ExemplarReplayPlugin(mixing="balanced")
     with pytest.raises(ValueError, match="head .* got 'task'"):
         LossMaskPlugin("task")
+
+
+def test_automatic_repeats_follow_the_class_counts():
+    sizes = []
+    spy = on(before_training_epoch=lambda s: sizes.append(len(s.adapted_dataset)))
+    plugins = [ExemplarReplayPlugin(2, repeats="auto"), spy]
+    train(plugins, benchmark(each=32).train_stream, train_epochs=1, train_mb_size=64)
+    assert sizes == [64, 64 + 4 * 4, 64 + 8 * 4]  # √(32 / 2) = 4

@@ -64,3 +64,48 @@ def test_bad_input_is_named():
         plot_plane({"mine": MATRIX})
     with pytest.raises(ValueError, match="got 90"):
         plot_tasks([[90]])
+
+
+def test_a_list_of_matrices_is_seeds_with_error_bars():
+    seeds = [[[1.0], [0.8, 0.9]], np.array([[1.0, NAN], [0.6, 0.7]])]
+    np.testing.assert_allclose(
+        plot_matrix(seeds).axes[0].images[0].get_array()[1], [0.7, 0.8]
+    )
+    axes = plot_measures(seeds).axes[0]
+    np.testing.assert_allclose(curves(axes), [[1, 0.75]])
+    (_, low), (_, high) = axes.collections[0].get_segments()[1]
+    assert (high - low) / 2 == pytest.approx(np.std([0.85, 0.65], ddof=1))
+
+
+def test_a_method_keeps_its_colour_and_equal_points_stay_visible():
+    def drawn(*names):
+        figure = plot_plane(dict.fromkeys(names, MATRIX), [None, None, 0.9])
+        return figure, dict(zip(names, figure.axes[0].lines))
+
+    figure, lines = drawn("Mine, one head", "RWalk, one head", "RWalk-S, one head")
+    mine, plain, stored = lines.values()
+    assert (
+        plain.get_color()
+        == stored.get_color()
+        == drawn("RWalk")[1]["RWalk"].get_color()
+    )
+    assert (
+        mine.get_color() != plain.get_color()
+        and plain.get_marker() != stored.get_marker()
+    )
+    assert len({line.get_markersize() for line in lines.values()}) == 3
+    assert stored.get_markerfacecolor() == "none"
+    assert [text.get_text() for text in figure.legends[0].texts] == [
+        "Mine",
+        "RWalk",
+        "RWalk-S",
+    ]
+
+
+def test_a_large_legend_fits_beside_the_axes():
+    figure = plot_measures({f"_{n} {'long name ' * 8}": MATRIX for n in range(25)})
+    figure.draw_without_rendering()
+    box = figure.legends[0].get_window_extent()
+    assert len(figure.legends[0].texts) == 25
+    assert all(figure.bbox.contains(*corner) for corner in box.corners())
+    assert not any(box.overlaps(axes.bbox) for axes in figure.axes)

@@ -1,0 +1,103 @@
+"""Training a copy of a strategy on the task that is about to start, and leaving no trace."""
+
+from __future__ import annotations
+
+from copy import copy, deepcopy
+from statistics import fmean
+from typing import Any, Callable, NamedTuple
+
+import torch
+from avalanche.logging import BaseLogger
+from avalanche.training.plugins import EarlyStoppingPlugin, EvaluationPlugin
+from avalanche.training.templates.base_sgd import PeriodicEval
+from torch import nn
+
+from ..core.no_trace import own_randomness
+from .loaders import Cycled
+from .strategies import Strategy, device_of, from_all_ranks
+
+_OBSERVERS = (EvaluationPlugin, PeriodicEval, EarlyStoppingPlugin, BaseLogger)
+_SHARED = ("experience", "_experiences", "adapted_dataset", "dataloader")
+_FEWEST_STEPS = 12  # of a trial, unless the task has fewer
+
+
+class Trial(NamedTuple):
+    """What a measure showed in a trial, as means over the ranks, and the trained copy."""
+
+    first: float  # at the first step
+    final: float  # over the last third of the steps
+    model: nn.Module
+
+
+def trial_steps(strategy: Strategy, share: float) -> int:
+    """``share`` of the steps that the task will train for."""
+    try:
+        steps = len(strategy.dataloader) * strategy.train_epochs
+    except TypeError:
+        raise ValueError(
+            "trial trainings need a data loader that has a length"
+        ) from None
+    return max(round(share * steps), min(steps, _FEWEST_STEPS))
+
+
+def _joins_trials(plugin: Any) -> bool:
+    """Users' own plugins stay out unless they ask, since they may write anywhere."""
+    packages = ("avalanche", __name__.partition(".")[0])
+    is_known = type(plugin).__module__.partition(".")[0] in packages
+    return getattr(plugin, "in_trials", is_known and not isinstance(plugin, _OBSERVERS))
+
+
+def run_trial(
+    strategy: Strategy,
+    plugin: Any,
+    prepare: Callable[[Any], None],
+    measure: Callable[[Strategy], Any],
+    steps: int,
+) -> Trial:
+    """Every trial of one task starts from the same random state, and so has its batches.
+
+    :param prepare: is given the copy of ``plugin``.
+    :param measure: is called before each backward pass.
+    """
+    shell = copy(strategy)
+    shell.plugins = [p for p in strategy.plugins if p is plugin or _joins_trials(p)]
+    shell.evaluator = shell._eval_streams = shell.mbatch = shell.mb_output = (
+        shell.loss
+    ) = None
+    shared = (getattr(strategy, name, None) for name in _SHARED)
+    memo = {id(value): value for value in shared}
+    try:
+        trial = deepcopy(shell, memo)
+    except (TypeError, RuntimeError) as error:
+        raise ValueError(
+            f"trial trainings need a strategy that can be copied: {error}"
+        ) from None
+    prepare(memo[id(plugin)])
+    values: list[Any] = []
+    trial.plugins.append(_Measuring(lambda: values.append(measure(trial))))
+    trial.dataloader = Cycled(strategy.dataloader, steps)
+    options = getattr(strategy.dataloader, "loader_kwargs", {})
+    generator = options.get(
+        "generator", getattr(strategy.dataloader, "generator", None)
+    )
+    state = generator and generator.get_state()
+    try:
+        with own_randomness(device=device_of(strategy)), torch.enable_grad():
+            trial._before_training_epoch()
+            trial.training_epoch()
+    finally:
+        if generator:
+            generator.set_state(state)
+    numbers = [float(value) for value in values] or [float("nan")]
+    own = numbers[0], fmean(numbers[-max(1, len(numbers) // 3) :])
+    first, final = map(fmean, zip(*from_all_ranks(own)))
+    return Trial(first, final, trial.model)
+
+
+class _Measuring:
+    def __init__(self, measure: Callable[[], None]) -> None:
+        self._measure = measure
+
+    def before_backward(self, strategy: Strategy, **kwargs: Any) -> None:
+        with torch.no_grad():
+            self._measure()
