@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: .venv/installed
 	$(BIN)/rwalk-bench compare --methods vanilla rwalk --out results/demo
@@ -13,6 +13,10 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/black --check --quiet .
 	$(BIN)/mypy
+
+docs: .venv/installed
+	$(BIN)/pip install --quiet --editable ".[docs]"
+	$(BIN)/sphinx-build --fail-on-warning --quiet docs build/docs
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

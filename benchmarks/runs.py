@@ -66,6 +66,14 @@ def save(args, name, results, figure=None):
         figure.savefig(args.out / f"{name}_{args.dataset}.png", dpi=90)
 
 
+def save_lines(args, name, lines):
+    """Write and print a table of measurements that are not runs of rwalk-bench."""
+    args.out.mkdir(parents=True, exist_ok=True)
+    text = as_csv(lines)
+    (args.out / f"{name}.csv").write_text(text)
+    print(text)
+
+
 def curves(axes, results, line, x):
     """Mean accuracy and its range against setting ``x``, for each ``line``."""
     points = defaultdict(lambda: defaultdict(list))

@@ -34,11 +34,14 @@ TRIALS = {
 if __name__ == "__main__":
     args = parse(__doc__, ["100"], "cifar100")
     commands = [
-        f"run --validation {r} {t}" for r, trials in TRIALS.items() for t in trials
+        f"run --validation --steps 3000 --batch-size 256 {r} {t}"
+        for r, trials in TRIALS.items()
+        for t in trials
     ]
     results = run(args, commands)
     path, rows = TUNED / "cifar100.json", defaultdict(list)
     tuned = json.loads(path.read_text())
+    tuned["all"].update(steps=3000, batch_size=256)
     for result in results:
         config = result["config"]
         rows["replay" if config["exemplars"] else "multi", config["method"]].append(

@@ -11,13 +11,13 @@ from avalanche.training.plugins import EvaluationPlugin, LRSchedulerPlugin
 import rwalk_avalanche as rw
 
 
-def train(benchmark, seed, plugins=None, epochs=5):
+def train(benchmark, seed, plugins=None, rate=0.002, strength=0.1):
     torch.manual_seed(seed)
     model = SimpleMLP(hidden_size=256, hidden_layers=2, drop_rate=0)
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.002, fused=True)
-    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
+    optimizer = torch.optim.Adam(model.parameters(), lr=rate, fused=True)
+    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 5)
     plugins = plugins or [
-        rw.RWalkPlugin(),
+        rw.RWalkPlugin(strength),
         rw.ExemplarReplayPlugin(10, repeats="auto"),
         rw.InMemoryPlugin(augment=rw.random_warp),
     ]
@@ -25,7 +25,7 @@ def train(benchmark, seed, plugins=None, epochs=5):
         model=model,
         optimizer=optimizer,
         train_mb_size=64,
-        train_epochs=epochs,
+        train_epochs=5,
         eval_mb_size=512,
         plugins=[*plugins, LRSchedulerPlugin(cosine)],
         evaluator=EvaluationPlugin(rw.rwalk_metrics(head="single")),

@@ -171,7 +171,7 @@ class RWalk(_AnyLoop, RWalkMethod):
 
     Example::
 
-        model = torch.nn.Linear(64, 10)
+        model = SimpleMLP(input_size=64)
         rwalk = RWalk(model, ewc_lambda=0.1)
         for experience in benchmark.train_stream:
             optimizer = torch.optim.Adam(model.parameters())

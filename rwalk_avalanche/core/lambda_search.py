@@ -6,7 +6,7 @@ import math
 from typing import Callable
 
 # The loss may be this many times the free one, plus this share of the task's first loss.
-LOSS_FACTOR, FIRST_LOSS_SHARE = 2.0, 0.01
+LOSS_FACTOR, FIRST_LOSS_SHARE = 1.15, 0.005
 MOST_TRIALS = 4  # besides the free one
 
 

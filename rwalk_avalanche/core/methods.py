@@ -34,6 +34,7 @@ class EWCPlusPlusMethod(Regulariser):
         fisher: str = "online",
         fisher_samples: int = 500,
     ) -> None:
+        super().__init__()
         self.ewc_lambda = self._check_lambda(ewc_lambda)
         self.ewc_alpha = check_number("ewc_alpha", ewc_alpha, high=1)
         self.delta_t = check_count("delta_t", delta_t, low=1)
@@ -109,6 +110,7 @@ class PathIntegralMethod(Regulariser):
     _lambda_name = "si_lambda"
 
     def __init__(self, si_lambda: float | str = 0.1, *, eps: float = 1e-3) -> None:
+        super().__init__()
         self.si_lambda = self._check_lambda(si_lambda)
         self.eps = _check_eps(eps)
         self._reset()

@@ -9,7 +9,7 @@ from avalanche.training.storage_policy import ExemplarsBuffer
 
 from .._avalanche.datasets import untransformed
 from .._avalanche.experiences import Experience, datasets_at, is_online, stream_position
-from .._avalanche.extra_passes import group_indices
+from .._avalanche.extra_passes import group_indices, task_labels
 from .._avalanche.labels import TaskClass, classes_needed_by
 from .._avalanche.strategies import Strategy, from_main_process
 from ..core.checks import check_choice, check_count, check_stamp, stamp
@@ -74,6 +74,22 @@ class PerClassBuffer(ExemplarsBuffer):
         if self._dataset is None:
             self._dataset = self._as_dataset(self._exemplars())
         return self._dataset
+
+    @buffer.setter
+    def buffer(self, data: AvalancheDataset) -> None:
+        """Keep the first samples of each class of ``data``, by its ``targets``."""
+        keys = list(zip(task_labels(data), map(int, data.targets))) if len(data) else []
+        groups = group_indices(keys)
+        quotas, self._seen = self._quotas(list(groups)), {}
+        self._collate_fn = data.collate_fn
+        self._keep(
+            {
+                key: [
+                    Exemplar.copy_of(data, i, [-1, -1]) for i in indices[: quotas[key]]
+                ]
+                for key, indices in groups.items()
+            }
+        )
 
     def _exemplars(self) -> list[Exemplar]:
         return [exemplar for group in self._groups.values() for exemplar in group]

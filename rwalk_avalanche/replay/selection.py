@@ -118,8 +118,12 @@ class EntropySelectionStrategy(_RandomRule):
         self.sample = sample
 
     def _order(self, strategy: Strategy, data: AvalancheDataset) -> Tensor:
-        entropy = observe(strategy, data, lambda s: ranking.entropy(s.logits), None)
-        return self._sample(entropy) if self.sample else (-entropy).argsort(stable=True)
+        entropies = observe(strategy, data, lambda s: ranking.entropy(s.logits), None)
+        return (
+            self._sample(entropies)
+            if self.sample
+            else (-entropies).argsort(stable=True)
+        )
 
 
 class PlaneDistanceSelectionStrategy(_RandomRule):

@@ -30,9 +30,9 @@ def execute(*sources):
     return namespace
 
 
-SET_UP = blocks(ROOT / "docs/api.md", "python")[0]
+SET_UP = blocks(ROOT / "docs/index.md", "python")[0]
 LOADERS = """
-network = torch.nn.Linear(64, 10)
+network = SimpleMLP(input_size=64)
 loaders = [torch.utils.data.DataLoader(e.dataset, 32) for e in benchmark.train_stream]
 """
 
@@ -48,7 +48,9 @@ def test_the_readme_example_learns():
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES[1:] if blocks(p, "python")], ids=lambda p: p.name
+    "page",
+    [p for p in PAGES[1:] if blocks(p, "python") not in ([], [SET_UP])],
+    ids=lambda p: p.name,
 )
 def test_python_in_the_docs(page):
     # The examples with a Trainer run in test_trainers.py.
@@ -57,10 +59,10 @@ def test_python_in_the_docs(page):
 
 
 @pytest.mark.parametrize("name", rwalk_avalanche.__all__)
-def test_each_public_name_is_listed_and_has_an_example_that_runs(name):
-    assert f"`{name}" in (ROOT / "docs/api.md").read_text("utf-8")
+def test_each_public_name_has_an_example_that_runs(name, monkeypatch):
     example = inspect.getdoc(getattr(rwalk_avalanche, name)).split("Example::")[1]
     assert name in example
+    monkeypatch.setattr(report, "_draw", lambda *_: None)
     Path("results").mkdir()
     stored = next((ROOT / "tests/fixtures/bench-v1").glob("*.json"))
     Path("results/run.json").write_bytes(stored.read_bytes())

@@ -196,3 +196,9 @@ def test_loaded_exemplars_find_their_own_day_and_refuse_another():
     loaded.load_state_dict(state)
     with pytest.raises(ValueError, match="another stream"):
         filled(loaded, days[1:])
+
+
+def test_the_buffer_can_be_set_as_in_its_base_class():
+    (x, y), buffer = blobs([0, 1], 5), PerClassBuffer(2)
+    buffer.buffer = dataset(x, y)
+    assert torch.equal(inputs(buffer.buffer), torch.cat([x[y == 0][:2], x[y == 1][:2]]))

@@ -1,0 +1,197 @@
+"""CLINC150's ten domains as tasks, single-head, on a pretrained MiniLM with no stored text.
+
+    python benchmarks/tables/clinc150.py FOLDER [--validation] [--rows NAME ...]
+
+FOLDER has data_full.json and domains.json from github.com/clinc/oos-eval (S. Larson and
+others, EMNLP 2019). It needs transformers, and peft for the LoRA row.
+"""
+
+import argparse
+import json
+from functools import partial
+from pathlib import Path
+
+import torch
+from avalanche.benchmarks import benchmark_from_datasets
+from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute
+from avalanche.training import Naive
+from avalanche.training.plugins import EvaluationPlugin
+from torch import nn
+from torch.utils.data import DataLoader
+from transformers import AutoModel, AutoTokenizer
+
+import rwalk_avalanche as rw
+
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+INTENTS = 150
+
+
+class Batches:
+    """Tokenizes sentences into a padded mapping."""
+
+    def __init__(self, encoder):
+        self.encoder, self.tokenizer = encoder, AutoTokenizer.from_pretrained(encoder)
+
+    def __call__(self, samples):
+        texts, labels = zip(*samples)
+        batch = self.tokenizer(list(texts), padding=True, return_tensors="pt")
+        return {**batch, "labels": torch.tensor(labels)}
+
+    def __reduce__(self):  # a tokenizer's state changes with use, and is large
+        return Batches, (self.encoder,)
+
+
+def load(folder, split, batches):
+    """For each domain, a dataset of (sentence, intent number)."""
+    sentences = json.loads((folder / "data_full.json").read_bytes())[split]
+    domains = json.loads((folder / "domains.json").read_bytes()).values()
+    numbers = {intent: n for n, intent in enumerate(i for d in domains for i in d)}
+    for intents in domains:
+        samples = [
+            (text, numbers[intent]) for text, intent in sentences if intent in intents
+        ]
+        targets = DataAttribute([label for _, label in samples], "targets")
+        yield AvalancheDataset([samples], data_attributes=[targets], collate_fn=batches)
+
+
+class Features(nn.Module):
+    """The mean over a sentence's tokens, at unit length."""
+
+    def __init__(self, encoder):
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, **tokens):
+        states = self.encoder(**tokens).last_hidden_state
+        return nn.functional.normalize(
+            (states * tokens["attention_mask"][..., None]).sum(1)
+        )
+
+
+class Classifier(nn.Module):
+    def __init__(self, encoder):
+        super().__init__()
+        self.features = Features(encoder)
+        self.head = nn.Linear(encoder.config.hidden_size, INTENTS)
+        nn.init.zeros_(self.head.weight)
+
+    def forward(self, **tokens):
+        return 16 * self.head(self.features(**tokens))
+
+
+class TextNaive(Naive):
+    """Naive for batches that are mappings."""
+
+    mb_x = property(
+        lambda self: {k: v for k, v in self.mbatch.items() if k != "labels"}
+    )
+    mb_y = property(lambda self: self.mbatch["labels"])
+
+    def _unpack_minibatch(self):
+        self.mbatch = {key: part.to(self.device) for key, part in self.mbatch.items()}
+
+    def forward(self):
+        return self.model(**self.mb_x)
+
+    def make_train_dataloader(self, **kwargs):
+        data = self.adapted_dataset
+        self.dataloader = DataLoader(
+            data, self.train_mb_size, True, collate_fn=data.collate_fn
+        )
+
+
+def protect_features(rwalk, model, data, strength):
+    """What the encoder knows is its features, and it needs no labels to show them."""
+
+    def along_random_direction(features, labels):
+        return (features * torch.randn_like(features)).sum()
+
+    # Names must be those of the whole model, so the head is set aside for this pass.
+    head, model.head = model.head, nn.Identity()
+    rwalk.protect(model, data, along_random_direction, strength=strength, samples=200)
+    model.head = head
+
+
+def make(
+    args, first_task, rate=2e-5, gaussians=False, strength=0, protect=0, lora=False
+):
+    encoder = AutoModel.from_pretrained(args.encoder, add_pooling_layer=False)
+    encoder.embeddings.requires_grad_(False)
+    if not rate:
+        encoder.requires_grad_(False)
+    if lora:
+        from peft import LoraConfig, inject_adapter_in_model
+
+        inject_adapter_in_model(
+            LoraConfig(r=8, target_modules=["query", "value"]), encoder
+        )
+    model = Classifier(encoder).to(args.device)
+    groups = [
+        {"params": model.head.parameters()},
+        {"params": encoder.parameters(), "lr": rate},
+    ]
+    plugins = [rw.LossMaskPlugin("multi")]
+    if gaussians:
+        plugins = [rw.GaussianReplayPlugin(parts=1, rank=32, layer_name="features")]
+    if strength:
+        plugins.append(rw.RWalkPlugin(strength))
+    if protect:
+        protect_features(plugins[-1], model, first_task, protect)
+    return TextNaive(
+        model=model,
+        optimizer=torch.optim.Adam(groups, args.head_rate, fused=True),
+        train_mb_size=32,
+        train_epochs=args.epochs,
+        eval_mb_size=128,
+        device=args.device,
+        plugins=plugins,
+        evaluator=EvaluationPlugin(collect_all=False),
+    )
+
+
+ROWS = {
+    "Fine-tuning": {},
+    "RWalk": dict(strength=1),
+    "RWalk, protect": dict(strength=1, protect=1),
+    "Frozen, Gaussians": dict(rate=0, gaussians=True),
+    "Gaussians": dict(gaussians=True),
+    "Gaussians, RWalk": dict(gaussians=True, strength=1),
+    "Gaussians, RWalk, LoRA": dict(gaussians=True, strength=1, lora=True, rate=5e-4),
+    "Joint training": {},
+}
+
+
+def main():
+    cli = argparse.ArgumentParser(description=__doc__)
+    cli.add_argument("folder", type=Path)
+    cli.add_argument("--rows", nargs="+", choices=ROWS, default=["Gaussians, RWalk"])
+    cli.add_argument("--seeds", nargs="+", type=int, default=[0])
+    cli.add_argument("--validation", action="store_true", help="score the val split")
+    cli.add_argument("--set", type=json.loads, default={}, help='as {"rate": 1e-5}')
+    cli.add_argument("--epochs", type=int, default=2)
+    cli.add_argument("--head-rate", type=float, default=3e-3)
+    cli.add_argument("--encoder", default=ENCODER)
+    cli.add_argument("--device", default="cpu")
+    cli.add_argument("--out", default="results/clinc150")
+    args = cli.parse_args()
+    batches, split = Batches(args.encoder), "val" if args.validation else "test"
+    train, test = (list(load(args.folder, part, batches)) for part in ("train", split))
+    for row in args.rows:
+        streams = {"train": train, split: test}
+        if row == "Joint training":
+            streams = {name: [sum(data[1:], data[0])] for name, data in streams.items()}
+        name = ", ".join([row, *(f"{key} {value}" for key, value in args.set.items())])
+        results = rw.compare(
+            {name: partial(make, args, train[0], **{**ROWS[row], **args.set})},
+            benchmark_from_datasets(**streams),
+            seeds=args.seeds,
+            head="single",
+            stream=split,
+            dataset="CLINC150",
+            out=args.out,
+        )
+        print(results)
+
+
+if __name__ == "__main__":
+    main()
