@@ -1,6 +1,6 @@
 """CLINC150's ten domains as tasks, single-head, on a pretrained MiniLM with no stored text.
 
-    python benchmarks/tables/clinc150.py FOLDER [--validation] [--rows NAME ...]
+    python benchmarks/tables/clinc150.py FOLDER [--rows NAME ...] [--seeds N ...]
 
 FOLDER has data_full.json and domains.json from github.com/clinc/oos-eval (S. Larson and
 others, EMNLP 2019). It needs transformers, and peft for the LoRA row.
@@ -113,9 +113,17 @@ def protect_features(rwalk, model, data, strength):
 
 
 def make(
-    args, first_task, rate=2e-5, gaussians=False, strength=0, protect=0, lora=False
+    name,
+    device,
+    first_task,
+    rate,
+    head_rate=3e-3,
+    gaussians=False,
+    strength=0,
+    protect=0,
+    lora=False,
 ):
-    encoder = AutoModel.from_pretrained(args.encoder, add_pooling_layer=False)
+    encoder = AutoModel.from_pretrained(name, add_pooling_layer=False)
     encoder.embeddings.requires_grad_(False)
     if not rate:
         encoder.requires_grad_(False)
@@ -125,7 +133,7 @@ def make(
         inject_adapter_in_model(
             LoraConfig(r=8, target_modules=["query", "value"]), encoder
         )
-    model = Classifier(encoder).to(args.device)
+    model = Classifier(encoder).to(device)
     groups = [
         {"params": model.head.parameters()},
         {"params": encoder.parameters(), "lr": rate},
@@ -139,59 +147,69 @@ def make(
         protect_features(plugins[-1], model, first_task, protect)
     return TextNaive(
         model=model,
-        optimizer=torch.optim.Adam(groups, args.head_rate, fused=True),
+        optimizer=torch.optim.Adam(groups, head_rate, fused=True),
         train_mb_size=32,
-        train_epochs=args.epochs,
+        train_epochs=2,
         eval_mb_size=128,
-        device=args.device,
+        device=device,
         plugins=plugins,
         evaluator=EvaluationPlugin(collect_all=False),
     )
 
 
 ROWS = {
-    "Fine-tuning": {},
-    "RWalk": dict(strength=1),
-    "RWalk, protect": dict(strength=1, protect=1),
+    "Fine-tuning": dict(rate=1e-5),
+    "RWalk": dict(rate=1e-5, strength=1),
+    "RWalk, protect": dict(rate=1e-5, strength=1, protect=1),
     "Frozen, Gaussians": dict(rate=0, gaussians=True),
-    "Gaussians": dict(gaussians=True),
-    "Gaussians, RWalk": dict(gaussians=True, strength=1),
-    "Gaussians, RWalk, LoRA": dict(gaussians=True, strength=1, lora=True, rate=5e-4),
-    "Joint training": {},
+    "Gaussians": dict(rate=1e-5, gaussians=True),
+    "Gaussians, RWalk": dict(rate=1e-5, gaussians=True, strength=1),
+    "Gaussians, RWalk, LoRA": dict(rate=5e-4, gaussians=True, strength=1, lora=True),
+    "Joint training": dict(rate=1e-5),
 }
 
 
-def main():
-    cli = argparse.ArgumentParser(description=__doc__)
+def run(args, rows, split):
+    """The results of these rows on the split "val" or "test"."""
+    batches, results = Batches(args.encoder), []
+    train, test = (list(load(args.folder, part, batches)) for part in ("train", split))
+    for joint in False, True:
+        streams = {"train": train, split: test}
+        if joint:
+            streams = {name: [sum(data[1:], data[0])] for name, data in streams.items()}
+        methods = {
+            name: partial(make, args.encoder, args.device, train[0], **settings)
+            for name, settings in rows.items()
+            if name.startswith("Joint") == joint
+        }
+        if methods:
+            found = rw.compare(
+                methods,
+                benchmark_from_datasets(**streams),
+                seeds=args.seeds,
+                head="single",
+                stream=split,
+                dataset="CLINC150",
+                out=args.out,
+                jobs=args.jobs,
+            )
+            print(found)
+            results += found
+    return results
+
+
+def parse(description, seeds, out):
+    cli = argparse.ArgumentParser(description=description)
     cli.add_argument("folder", type=Path)
-    cli.add_argument("--rows", nargs="+", choices=ROWS, default=["Gaussians, RWalk"])
-    cli.add_argument("--seeds", nargs="+", type=int, default=[0])
-    cli.add_argument("--validation", action="store_true", help="score the val split")
-    cli.add_argument("--set", type=json.loads, default={}, help='as {"rate": 1e-5}')
-    cli.add_argument("--epochs", type=int, default=2)
-    cli.add_argument("--head-rate", type=float, default=3e-3)
+    cli.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    cli.add_argument("--seeds", nargs="+", type=int, default=seeds)
     cli.add_argument("--encoder", default=ENCODER)
     cli.add_argument("--device", default="cpu")
-    cli.add_argument("--out", default="results/clinc150")
-    args = cli.parse_args()
-    batches, split = Batches(args.encoder), "val" if args.validation else "test"
-    train, test = (list(load(args.folder, part, batches)) for part in ("train", split))
-    for row in args.rows:
-        streams = {"train": train, split: test}
-        if row == "Joint training":
-            streams = {name: [sum(data[1:], data[0])] for name, data in streams.items()}
-        name = ", ".join([row, *(f"{key} {value}" for key, value in args.set.items())])
-        results = rw.compare(
-            {name: partial(make, args, train[0], **{**ROWS[row], **args.set})},
-            benchmark_from_datasets(**streams),
-            seeds=args.seeds,
-            head="single",
-            stream=split,
-            dataset="CLINC150",
-            out=args.out,
-        )
-        print(results)
+    cli.add_argument("--jobs", type=int, default=1)
+    cli.add_argument("--out", type=Path, default=out)
+    return cli.parse_args()
 
 
 if __name__ == "__main__":
-    main()
+    args = parse(__doc__, [0, 1, 2], "results/clinc150")
+    run(args, {name: ROWS[name] for name in args.rows}, "test")
