@@ -1,4 +1,4 @@
-"""MNIST as Avalanche benchmarks, with a validation split, for the studies in plain scripts."""
+"""MNIST as Avalanche benchmarks, with a validation split, for plain scripts."""
 
 import torch
 from avalanche.benchmarks import benchmark_from_datasets, nc_benchmark

@@ -73,7 +73,8 @@ PATCHES = {
             (
                 "core.regulariser",
                 r"self._penalty_terms\(\)",
-                "[(self._state, self._lambda)] if self._state.tasks and self._lambda else []",
+                "[(self._state, self._lambda)] "
+                "if self._state.tasks and self._lambda else []",
             ),
             (
                 "core.regulariser",
@@ -84,7 +85,8 @@ PATCHES = {
             (
                 "core.regulariser",
                 r"(?s)(    def __setstate__.*?\n)",
-                r'\1        if "_saved" not in pickled:\n            return adopt_earlier_state(self, pickled)\n',
+                r'\1        if "_saved" not in pickled:\n'
+                r"            return adopt_earlier_state(self, pickled)\n",
             ),
             (
                 "core.regulariser",

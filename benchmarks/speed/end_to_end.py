@@ -1,7 +1,8 @@
-"""The Split MNIST example against itself without InMemoryPlugin, and against stock parts.
+"""The Split MNIST example with and without InMemoryPlugin, and on stock parts.
 
 The stock run has ReplayPlugin, herding and the built-in RWalk. Each run makes its own
-benchmark, trains for five epochs a task and evaluates after each. Imports are not timed.
+benchmark, trains for five epochs a task and evaluates after each. Imports are not
+timed.
 """
 
 import runpy

@@ -12,7 +12,8 @@ MIDDLES = {
 }
 args = parse(__doc__, VALIDATION_SEEDS)
 commands = [
-    f"run --validation {row} --method {method} --lambda auto {middle / 10} {middle} {middle * 10}"
+    f"run --validation {row} --method {method} "
+    f"--lambda auto {middle / 10} {middle} {middle * 10}"
     for row, middles in MIDDLES[args.dataset].items()
     for method, middle in middles.items()
 ]

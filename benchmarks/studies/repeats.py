@@ -1,4 +1,4 @@
-"""The rule of repeats="auto": (new samples a class / exemplars a class) to which power?"""
+"""The rule of repeats="auto": (samples a class / exemplars) to which power?"""
 
 from benchmarks.runs import parse, run, save
 

@@ -1,4 +1,4 @@
-"""CLINC150's ten domains as tasks, single-head, on a pretrained MiniLM with no stored text.
+"""CLINC150's ten domains as tasks, single-head, on MiniLM with no stored text.
 
     python benchmarks/tables/clinc150.py FOLDER [--rows NAME ...] [--seeds N ...]
 

@@ -1,6 +1,6 @@
 """Gaussian replay at its default arguments, on Avalanche's SplitMNIST, single-head.
 
-Every row has five epochs a task of Adam at 0.001 with cosine decay, and no augmentation.
+Each has five epochs a task of Adam at 0.001 with cosine decay, and no augmentation.
 """
 
 from functools import partial

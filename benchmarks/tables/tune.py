@@ -1,7 +1,7 @@
 """Choose the tuned recipe on the validation split, by the same search for each method.
 
-A setting's score is its mean average accuracy over three seeds. λ moves by factors of 10
-while that rises, and then the learning rate moves by factors of 3. Single-head rows
+A setting's score is its mean average accuracy over three seeds. λ moves by factors of
+10 while that rises, and then the learning rate moves by factors of 3. Single-head rows
 without exemplars take the best of the multi-head trainings, which they share. All rows
 have the same steps, schedule and augmentation. The choice is written into the package.
 """

@@ -38,7 +38,9 @@ def search(args):
         }
         results = run(args, {name: pair[1] for name, pair in named.items()}, "val")
         scores = {
-            name: fmean(r["average_accuracy"] for r in results if r["config"]["method"] == name)
+            name: fmean(
+                r["average_accuracy"] for r in results if r["config"]["method"] == name
+            )
             for name in named
         }
         for name, (row, settings) in named.items():

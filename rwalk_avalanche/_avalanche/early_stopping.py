@@ -13,7 +13,8 @@ class EarlierWeights:
     """The weights that a task has passed through, and a state for the best of them.
 
     A state is kept whenever a plugin that has a ``best_state``, as
-    ``EarlyStoppingPlugin`` does, changes it. Of other epochs only a fingerprint is kept.
+    ``EarlyStoppingPlugin`` does, changes it. Of other epochs only a fingerprint is
+    kept.
     """
 
     def __init__(self, plugins: Iterable[Any] = ()) -> None:
@@ -39,7 +40,7 @@ class EarlierWeights:
         return is_stopping(strategy)
 
     def state_to_restore(self, strategy: Strategy, steps: int, owner: str) -> Any:
-        """What was saved with the model's weights, if they are from before ``steps``."""
+        """What was saved with these weights, if they are from before ``steps``."""
         now = weights_fingerprint(strategy.model) if self._steps else b""
         if self._steps.get(now, steps) == steps:
             return None

@@ -94,7 +94,7 @@ def stream_position(experience: Experience) -> int:
 
 
 def datasets_at(position: int, known: Iterable[Experience]) -> list[Any]:
-    """The datasets at ``position`` of the streams that the ``known`` experiences are in.
+    """The datasets at ``position`` of the streams of the ``known`` experiences.
 
     Those of the known experiences themselves come first.
     """

@@ -1,4 +1,4 @@
-"""Training a copy of a strategy on the task that is about to start, and leaving no trace."""
+"""Training a copy of a strategy on the coming task, and leaving no trace."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _FEWEST_STEPS = 12  # of a trial, unless the task has fewer
 
 
 class Trial(NamedTuple):
-    """What a measure showed in a trial, as means over the ranks, and the trained copy."""
+    """A measure over a trial, as means over the ranks, and the trained copy."""
 
     first: float  # at the first step
     final: float  # over the last third of the steps
@@ -54,7 +54,7 @@ def run_trial(
     measure: Callable[[Strategy], Any],
     steps: int,
 ) -> Trial:
-    """Every trial of one task starts from the same random state, and so has its batches.
+    """All trials of a task start from its random state, and so have its batches.
 
     :param prepare: is given the copy of ``plugin``.
     :param measure: is called before each backward pass.

@@ -33,7 +33,7 @@ def save(path: Path, parts: Sequence[Any], done: int, seconds: float) -> None:
 
 
 def resume(path: Path, parts: Sequence[Any]) -> tuple[int, float]:
-    """Load what :func:`save` wrote, if anything. Returns the tasks done and their time."""
+    """Load what :func:`save` wrote, if anything. Returns tasks done and seconds."""
     if not path.exists():
         return 0, 0.0
     try:

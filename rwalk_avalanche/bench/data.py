@@ -171,8 +171,8 @@ def _check_scales(train: np.ndarray, test: np.ndarray) -> None:
     shift = abs(test.mean() - train.mean()) / (train.std() or 1)
     if train.std() and not (1 / 3 < ratio < 3 and shift < 1.5):
         warnings.warn(
-            f"the training and test samples are on different scales: {train.min():g} to "
-            f"{train.max():g}, and {test.min():g} to {test.max():g}",
+            f"the training and test samples are on different scales: {train.min():g} "
+            f"to {train.max():g}, and {test.min():g} to {test.max():g}",
             stacklevel=1,
         )
 

@@ -95,10 +95,11 @@ def plan(args: Namespace, data: Data) -> list[Row]:
     options = {key: getattr(args, key) for key in SETTINGS}
     options.update(data.options(args.tasks, args.model))
     rows = {}
-    for seed, protocol, strength in product(
+    for seed, (method, head, exemplars), strength in product(
         args.seeds, _protocols(args, data), args.strengths or [None]
     ):
-        config = make_config({**options, "strength": strength}, *protocol, seed)
+        given = {**options, "strength": strength}
+        config = make_config(given, method, head, exemplars, seed)
         _check_fits(config, data)
         shared, reference = config.training, None
         run = partial(_in_training_module, "train", shared, data)

@@ -136,7 +136,7 @@ class _Walk:
 
 
 def _tensor_parts(tensor: torch.Tensor) -> list[Any]:
-    if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+    if torch.nn.parameter.is_lazy(tensor):
         return ["not initialised"]
     values = tensor.detach().cpu().to_dense().reshape(-1).contiguous().view(torch.uint8)
     return [tensor.dtype, [*tensor.shape], tensor.requires_grad, values.numpy().data]

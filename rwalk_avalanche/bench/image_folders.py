@@ -29,7 +29,7 @@ class _Notes(defaultdict):
 
 
 def read_folders(root: Path) -> list[np.ndarray]:
-    """Training images and labels, then test ones, from ``train/<class>/`` and ``test/``.
+    """Images and labels, training then test, from ``train/<class>/`` and ``test/``.
 
     Images are cropped and scaled to the commonest size, at most ``MAX_SIDE`` a side.
     """
@@ -147,7 +147,7 @@ def _pixels(file: Path, size: tuple[int, int], mode: str, ground: str) -> np.nda
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):
         levels = np.asarray(image, np.float32)
         if image.mode.startswith("I;16"):
-            levels = levels / 257  # on the scale of 8-bit images
+            levels = levels / np.float32(257)  # on the scale of 8-bit images
         if image.mode in ("I", "F") or (levels != levels.round()).any():
             grey = np.asarray(ImageOps.fit(Image.fromarray(levels), size))
             return grey[None].repeat(len(mode), 0)

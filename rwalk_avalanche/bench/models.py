@@ -1,4 +1,4 @@
-"""The paper's two networks, as described and as its first author built them; ResNet-18."""
+"""The paper's two networks, as described and as its code has them, and ResNet-18."""
 
 from __future__ import annotations
 

@@ -55,7 +55,7 @@ def _count_values(archive: zipfile.ZipFile, path: Path, name: str) -> int:
             shape, _, dtype = np.lib.format.read_array_header_2_0(file)
     if dtype.hasobject:
         raise ValueError(
-            f"{name} in {path} holds Python objects, which are never unpickled: save it "
-            f"as numbers or strings"
+            f"{name} in {path} holds Python objects, which are never unpickled: save "
+            f"it as numbers or strings"
         )
     return math.prod(shape)

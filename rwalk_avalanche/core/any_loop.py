@@ -90,7 +90,7 @@ class _AnyLoop(Regulariser):
 
         :param data: a dataset or ``DataLoader`` of what the model knows. A batch is
             ``(input, target, ...)``, or a mapping of keyword arguments and ``labels``.
-        :param loss_function: of the output and the target. The default is cross-entropy.
+        :param loss_function: of the output and the target. By default, cross-entropy.
         :param strength: the weight of this term.
         :param samples: how many random samples of ``data`` F is taken on.
         """

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Callable
 
-# The loss may be this many times the free one, plus this share of the task's first loss.
+# The loss may be this many times the free one, plus this share of the first loss.
 LOSS_FACTOR, FIRST_LOSS_SHARE = 1.15, 0.005
 MOST_TRIALS = 4  # besides the free one
 
@@ -24,8 +24,8 @@ def largest_lambda(
 ) -> float:
     """Where the loss passes ``limit``, moving from ``start`` by factors of ten.
 
-    Between the last two trials it interpolates. If it runs out of trials first, it gives
-    the last λ that held, or the next one down.
+    Between the last two trials it interpolates. If it runs out of trials first, it
+    gives the last λ that held, or the next one down.
     """
     held: tuple[float, float] | None = None  # λ and its loss
     failed: tuple[float, float] | None = None

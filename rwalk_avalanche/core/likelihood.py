@@ -32,7 +32,7 @@ def log_likelihood(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def expected_terms(output: Any, target: Any, criterion: Any) -> Tensor:
-    """The first sample's terms of the exact Fisher, an expectation over y ~ p(y | x)."""
+    """The first sample's terms of the exact Fisher, a mean over y ~ p(y | x)."""
     if is_classification(output, target) or is_cross_entropy(criterion):
         log_p = output[0].log_softmax(0)  # √p(c)·log p(c) for each class, and pixel
         weight = (log_p.detach() / 2).exp()

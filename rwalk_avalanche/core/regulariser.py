@@ -75,8 +75,8 @@ class Regulariser(ABC):
     def _check_lambda(self, value: Any) -> float | str:
         if isinstance(value, str) and value == "auto":
             raise ValueError(
-                f"{self._lambda_name}='auto' needs a training that it can repeat, and so "
-                f"is for the plugins alone"
+                f"{self._lambda_name}='auto' needs a training that it can repeat, and "
+                f"so is for the plugins alone"
             )
         return check_number(self._lambda_name, value)
 

@@ -102,7 +102,7 @@ class History:
         return {label for _, label in self.tasks[j - 1]["classes"]}
 
     def candidates(self, j: int, head: str | None, model: nn.Module) -> Any:
-        """The (task, label) among which task j is predicted, or None for all outputs."""
+        """The (task, label) among which task j is predicted, or None for all."""
         if head == "multi":
             return self.tasks[j - 1]["classes"]
         if head == "single" or is_multi_task(model):  # the latter pads its heads with 0

@@ -111,9 +111,10 @@ class RWalkMetrics(PluginMetric):
         """
         evaluated = self._history.rows
         if evaluated and stream not in evaluated:
+            calls = " or ".join(f"matrix({name!r})" for name in evaluated)
             warnings.warn(
-                f"rwalk_metrics: stream {stream!r} was never evaluated, so its matrix is "
-                f"empty. Use {' or '.join(f'matrix({name!r})' for name in evaluated)}.",
+                f"rwalk_metrics: stream {stream!r} was never evaluated, so its matrix "
+                f"is empty. Use {calls}.",
                 stacklevel=2,
             )
         return self._history.matrix(stream)
@@ -205,7 +206,7 @@ class RWalkMetrics(PluginMetric):
         self._streams[stream], self._tally = False, None
 
     def _find_column(self, strategy: Strategy) -> str:
-        """Set ``_column`` if this is a trained task's test set, or say what is wrong."""
+        """Set ``_column`` if this is a trained task's test set, or say why not."""
         history, experience = self._history, strategy.experience
         stream, position = experience.origin_stream.name, experience.current_experience
         if is_online(experience):

@@ -100,7 +100,7 @@ def _joined(strategy: Strategy, tasks: Sequence[Experience]) -> Experience:
 
 
 class _AnyBatchSize(OrderFreePlugin):
-    """Avalanche's loader puts every task in each batch, and fails if they do not fit."""
+    """Avalanche's loader puts every task in each batch, and fails on too many."""
 
     def after_train_dataset_adaptation(
         self, strategy: Strategy, *args: Any, **kwargs: Any

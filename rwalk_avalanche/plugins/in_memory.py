@@ -169,7 +169,7 @@ class _Fetcher:
 
 
 class _Shuffles:
-    """Full batches of indices, from one shuffle after another of this rank's samples."""
+    """Full batches of indices, from successive shuffles of this rank's samples."""
 
     def __init__(self, samples: int, batch_size: int, steps: int) -> None:
         first = DistributedHelper.rank % samples

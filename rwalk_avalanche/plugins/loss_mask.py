@@ -63,8 +63,9 @@ class LossMaskPlugin(LossShaper):
     def _join_the_last_task(self, classes: list[TaskClass]) -> None:
         if self.head == "multi":
             warnings.warn(
-                "the online stream has no task boundaries (see access_task_boundaries), "
-                "so LossMaskPlugin takes all of it as one task",
+                "the online stream has no task boundaries (see "
+                "access_task_boundaries), so LossMaskPlugin takes all of it as one "
+                "task",
                 stacklevel=1,
             )
         last = self._tasks.pop() if self._tasks else []

@@ -166,9 +166,9 @@ class _ShapedLoss:
             vars(self)["calls_in_step"] += 1
         elif is_multi_task(strategy.model):
             warnings.warn(
-                "another plugin, such as EWCPlugin, GEMPlugin, AGEMPlugin or MIRPlugin, "
-                "computes a loss without saying each sample's task. With a multi-task "
-                "model, that loss has only the heads' own masking.",
+                "another plugin, such as EWCPlugin, GEMPlugin, AGEMPlugin or "
+                "MIRPlugin, computes a loss without saying each sample's task. With a "
+                "multi-task model, that loss has only the heads' own masking.",
                 stacklevel=1,
             )
             return criterion(logits, y)

@@ -44,7 +44,7 @@ class RegulariserPlugin(Regulariser, OrderFreePlugin):
 
     @property
     def lambdas(self) -> list[float]:
-        """The λ that ``"auto"`` chose for each task. The first task has none, and so 0."""
+        """The λ that ``"auto"`` chose for each task. The first task's is 0."""
         return list(self._lambdas)
 
     def protect(
@@ -64,7 +64,7 @@ class RegulariserPlugin(Regulariser, OrderFreePlugin):
 
         :param data: a dataset or ``DataLoader`` of what the model knows. A batch is
             ``(input, target, ...)``, or a mapping of keyword arguments and ``labels``.
-        :param loss_function: of the output and the target. The default is cross-entropy.
+        :param loss_function: of the output and the target. By default, cross-entropy.
         :param strength: the weight of this term.
         :param samples: how many random samples of ``data`` F is taken on.
         """
@@ -261,8 +261,8 @@ class RWalkPlugin(RWalkMethod, RegulariserPlugin):
 
     From then on the loss is L + λ Σ Ω (θ − θ*)² (eq. 8). It takes no extra pass.
 
-    :param ewc_lambda: λ, the weight of the penalty. ``"auto"`` chooses it for each task,
-        by short trials on that task, and lists its choices in ``lambdas``.
+    :param ewc_lambda: λ, the weight of the penalty. ``"auto"`` chooses it for each
+        task, by short trials on that task, and lists its choices in ``lambdas``.
     :param ewc_alpha: α, the weight of the latest window in F.
     :param delta_t: the number of steps in a window.
     :param eps: ε.

@@ -142,7 +142,7 @@ class PerClassBuffer(ExemplarsBuffer):
     def _choose(
         self, strategy: Strategy, key: TaskClass, new: AvalancheDataset, quota: int
     ) -> list[int]:
-        """The best of a class: indices of ``new``, and past its end of the exemplars."""
+        """The best of a class: indices of ``new``, or past it, of the exemplars."""
         old, rule = self._groups.get(key, []), self.selection_strategy
         if not quota:
             return []
@@ -176,7 +176,7 @@ class PerClassBuffer(ExemplarsBuffer):
         self._keep(self._groups)
 
     def _restore_transforms(self, known: Sequence[Experience], trusted: bool) -> None:
-        """Give loaded exemplars the transforms of the samples that they were copied from.
+        """Give loaded exemplars the transforms of the samples that they came from.
 
         :param known: experiences of the streams to look in.
         :param trusted: whether the user named them, so that their transforms hold even

@@ -84,8 +84,8 @@ class GaussianReplayPlugin(ClassMixer):
                 and other._shapes_loss()
             ):
                 raise ValueError(
-                    f"GaussianReplayPlugin and {type(other).__name__} would both make up "
-                    f"for the class counts: give exemplars mixing='pooled'"
+                    f"GaussianReplayPlugin and {type(other).__name__} would both make "
+                    f"up for the class counts: give exemplars mixing='pooled'"
                 )
         if self.layer_name is not None:
             find_layer(unwrap(strategy.model), self.layer_name)
@@ -173,8 +173,9 @@ class GaussianReplayPlugin(ClassMixer):
             output, count = strategy.mb_output, len(self._drawn)
             if len(output) != 2 * count:
                 raise ValueError(
-                    f"the draws that joined layer {self.layer_name!r} did not reach the "
-                    f"output: it must run once, on the whole batch, outside torch.compile"
+                    f"the draws that joined layer {self.layer_name!r} did not reach "
+                    f"the output: it must run once, on the whole batch, outside "
+                    f"torch.compile"
                 )
             strategy.mb_output, self._drawn_output = output.split(count)
         super().after_forward(strategy)
@@ -238,7 +239,7 @@ class GaussianReplayPlugin(ClassMixer):
     def _fit_class(
         self, strategy: Strategy, data: Any, indices: list[int], key: TaskClass
     ) -> _ClassModel:
-        """A class that comes back is fitted to its new samples, and draws for the old."""
+        """A returning class is fitted to its new samples, and draws for the old."""
         old = self._classes.get(key)
         total = len(indices) + (old.samples if old else 0)
         share = min(1, _MOST_SAMPLES / total)
@@ -248,7 +249,8 @@ class GaussianReplayPlugin(ClassMixer):
         )
         if self._classes and list(values.shape[1:]) != self._shape:
             raise ValueError(
-                f"the Gaussians are of shape {self._shape}, and the samples {list(values.shape[1:])}"
+                f"the Gaussians are of shape {self._shape}, "
+                f"and the samples {list(values.shape[1:])}"
             )
         self._shape, samples = list(values.shape[1:]), values.flatten(1).float()
         if not samples.isfinite().all():

@@ -25,12 +25,12 @@ class Mixture(NamedTuple):
 
 
 def smallest_part(rank: int) -> int:
-    """The fewest samples that a part of this rank stands for without giving them away."""
+    """The fewest samples that a part of this rank does not give away."""
     return max(10, _SAMPLES_PER_DIRECTION * (rank + 1))
 
 
 def fit(samples: Tensor, parts: int, rank: int) -> Mixture:
-    """Split the rows of ``samples`` by k-means, and give each part its main directions."""
+    """Split the samples by k-means, and give each part its main directions."""
     width = samples.shape[1]
     shapes = (parts,), (parts, width), (parts, rank, width), (parts, width)
     mixture = Mixture(*(samples.new_zeros(shape) for shape in shapes))
@@ -49,7 +49,7 @@ def fit(samples: Tensor, parts: int, rank: int) -> Mixture:
 
 
 def _split(samples: Tensor, parts: int, smallest: int) -> list[Tensor]:
-    """A part with fewer than ``smallest`` samples, as around an outlier, is dissolved."""
+    """A part with fewer than ``smallest`` samples, as at an outlier, is dissolved."""
     count = max(1, min(parts, len(samples) // (2 * smallest)))
     centres = samples[torch.randperm(len(samples))[:count]]
     rounds = 0

@@ -1,4 +1,4 @@
-"""The mathematics of the selection rules: float64 on the CPU, as some devices lack it."""
+"""The selection rules' mathematics, in float64 on the CPU: some devices lack it."""
 
 from __future__ import annotations
 

@@ -57,7 +57,7 @@ class Results(list):
         )
 
     def report(self, folder: str | os.PathLike[str]) -> None:
-        """Write the tables as Markdown, LaTeX and CSV, and the figures as PNG and PDF."""
+        """Write tables as Markdown, LaTeX and CSV, and figures as PNG and PDF."""
         from .report import write_report
 
         if not self:

@@ -114,7 +114,7 @@ def save_result(
     Runs that differ only in ``seed`` are averaged.
 
     :param name: the method's name.
-    :param accuracy: the whole matrix, as from the ``matrix()`` of :func:`rwalk_metrics`.
+    :param accuracy: the whole matrix, as from ``matrix()`` of :func:`rwalk_metrics`.
     :param head: ``"single"``, ``"multi"`` or None: how it was evaluated.
     :param reference: a*_k, for intransigence.
     :param dataset: runs with the same dataset and number of tasks share a table.

@@ -215,7 +215,7 @@ def plot_plane(runs: Any, reference: Sequence[float | None] | None = None) -> Fi
         size = next(s for s in range(7, 10**6, 4) if s not in sizes[covered])
         sizes = np.append(sizes, size)
         style = {**style, "linestyle": ""}
-        outline = (
+        outline: dict[str, Any] = (
             {"markerfacecolor": "none", "markeredgewidth": 1.4} if size > 7 else {}
         )
         axes.plot(*point, markersize=size, **style, **outline)

@@ -26,7 +26,7 @@ _SETTINGS = {("mnist", 5, "mlp"): (10, 0), ("cifar100", 10, "cnn"): (25, 3)}
 
 
 def published(config: Mapping[str, Any]) -> tuple[float, ...] | None:
-    """The paper's A, F and I as fractions, if it has this row on this data and budget."""
+    """The paper's A, F and I as fractions, if it has this row, data and budget."""
     model = config.get("model", "").replace("author-", "")
     setting = _SETTINGS.get((config.get("dataset", ""), config["tasks"], model))
     changed = config.get("validation") or config.get("class_order_seed") is not None

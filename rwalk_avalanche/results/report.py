@@ -27,7 +27,7 @@ _MOST_ROWS_DRAWN = 100  # in one table; a larger sweep is for pandas
 
 
 def write_report(results: Sequence[Run], out: Path) -> None:
-    """Write the tables, and a folder of figures for each, in place of an older report."""
+    """Write the tables, and a folder of figures for each, over an older report."""
     found = sections(results)
     distinct = [run for rows in found.values() for row in rows for run in row.runs]
     for name, text in {
@@ -68,7 +68,8 @@ def labelled(rows: Sequence[Row]) -> dict[str, Row]:
         ]
         for row in group:
             notes = (
-                f"{'λ' if k == 'lambda' else k} {tables.setting_text(row.config.get(k)) or 'none'}"
+                f"{'λ' if k == 'lambda' else k} "
+                f"{tables.setting_text(row.config.get(k)) or 'none'}"
                 for k in keys
             )
             labels[", ".join([name, *notes])] = row

@@ -61,7 +61,7 @@ def table_order(run: Run) -> list[Any]:
 
 def _title(config: Mapping[str, Any], with_digest: bool) -> str:
     order, digest = config.get("class_order_seed"), config.get("data_sha256", "")[:8]
-    parts = [
+    parts: list[Any] = [
         config.get("dataset", "") + (f" ({digest})" if with_digest and digest else ""),
         f"{config['tasks']} tasks",
         config.get("model"),

@@ -85,9 +85,11 @@ def _note(rows: Sequence[Row], headers: list[str]) -> str:
 
 
 def _has_unequal_reference(run: Run) -> bool:
-    joint = run.get("reference_config") if is_runners(run) else None
-    return bool(joint) and any(
-        joint.get(k) != run["config"].get(k) for k in ("steps", "augment")
+    joint = run.get("reference_config") or {}
+    return (
+        is_runners(run)
+        and bool(joint)
+        and any(joint.get(k) != run["config"].get(k) for k in ("steps", "augment"))
     )
 
 

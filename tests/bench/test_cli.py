@@ -281,7 +281,8 @@ def test_several_lambdas_give_a_row_each_and_reuse_is_said(tmp_path, capsys):
     bench(f"run {QUICK} --no-intransigence --lambda 2", tmp_path)
     assert "Reused" not in capsys.readouterr().out
     bench(
-        f"compare {QUICK} --no-intransigence --methods rwalk vanilla --heads multi --lambda 2 3",
+        f"compare {QUICK} --no-intransigence "
+        "--methods rwalk vanilla --heads multi --lambda 2 3",
         tmp_path,
     )
     assert sorted(str(r["config"]["lambda"]) for r in results(tmp_path).values()) == [

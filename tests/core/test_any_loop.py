@@ -213,5 +213,6 @@ def test_misuse_is_named():
 
 
 def test_the_core_does_not_import_avalanche():
-    code = "import sys; from rwalk_avalanche import RWalk; sys.exit('avalanche' in sys.modules)"
+    code = "import sys; from rwalk_avalanche import RWalk; "
+    code += "sys.exit('avalanche' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,4 +1,4 @@
-"""The driver inside the real trainers of Lightning and transformers, as in the manual."""
+"""The manual's examples, in the real trainers of Lightning and transformers."""
 
 import re
 

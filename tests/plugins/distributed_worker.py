@@ -64,7 +64,8 @@ def shards(experience):
 
 class Accumulating(Naive):
     def training_epoch(self, **kwargs):
-        for i, self.mbatch in enumerate(shards(self.experience)):
+        for i, batch in enumerate(shards(self.experience)):
+            self.mbatch = batch
             with nullcontext() if i % 2 else self.model.no_sync():
                 self.mb_output = self.forward()
                 self.loss = self.criterion()

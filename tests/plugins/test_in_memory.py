@@ -161,9 +161,10 @@ def test_augmenting_in_place_spares_the_memory_and_evaluation():
         return x.add_(100)
 
     means = {True: [], False: []}
-    record = lambda s: means[s.is_training].append(
-        round(s.mb_x.mean().item() / 100)
-    )  # noqa: E731
+
+    def record(s):
+        means[s.is_training].append(round(s.mb_x.mean().item() / 100))
+
     plugins = [
         InMemoryPlugin(spoil),
         on(before_forward=record, before_eval_forward=record),

@@ -14,7 +14,8 @@ from rwalk_avalanche import RWalkPlugin, save_checkpoint
 
 UPSTREAM = ROOT / "upstream"
 PAGES = {
-    "training": "ParametricBuffer ClosestToCenterSelectionStrategy GDumbPlugin RWalkPlugin",
+    "training": "ParametricBuffer ClosestToCenterSelectionStrategy "
+    "GDumbPlugin RWalkPlugin",
     "evaluation": "forgetting_metrics",
 }
 IN_AVALANCHE = """
