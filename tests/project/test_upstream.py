@@ -55,6 +55,8 @@ def test_the_patches_apply_alone_and_together_and_pass_their_tests(
         assert done.returncode == 0, done.stderr[-3000:]
         return done
 
+    for path in checkout.rglob("*.py"):  # the wheel has CRLF, and the repository LF
+        path.write_bytes(path.read_bytes().replace(b"\r\n", b"\n"))
     for command in ["init"], ["add", "."], ["commit", "-m", "Avalanche"]:
         run("git", *command)
     monkeypatch.syspath_prepend(UPSTREAM)
