@@ -11,7 +11,7 @@ from avalanche.training.plugins import EvaluationPlugin, LRSchedulerPlugin
 import rwalk_avalanche as rw
 
 
-def train(benchmark, seed, plugins=None, rate=0.002, strength=0.1):
+def train(benchmark, seed, plugins=None, rate=0.001, strength=0.1):
     torch.manual_seed(seed)
     model = SimpleMLP(hidden_size=256, hidden_layers=2, drop_rate=0)
     optimizer = torch.optim.Adam(model.parameters(), lr=rate, fused=True)
