@@ -50,7 +50,7 @@ if TYPE_CHECKING:
     from .results.plots import plot_plane as plot_plane
     from .results.plots import plot_tasks as plot_tasks
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _NAMES_BY_MODULE = {
     "_avalanche.checkpoint": ["save_checkpoint"],
