@@ -17,7 +17,7 @@ from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute
 from avalanche.training import Naive
 from avalanche.training.plugins import EvaluationPlugin
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 from transformers import AutoModel, AutoTokenizer
 
 import rwalk_avalanche as rw
@@ -42,8 +42,9 @@ class Batches:
 
 
 def load(folder, split, batches):
-    """For each domain, a dataset of (sentence, intent number)."""
+    """For each domain, a dataset of (sentence, intent number), shortest first."""
     sentences = json.loads((folder / "data_full.json").read_bytes())[split]
+    sentences.sort(key=lambda pair: len(batches.tokenizer.tokenize(pair[0])))
     domains = json.loads((folder / "domains.json").read_bytes()).values()
     numbers = {intent: n for n, intent in enumerate(i for d in domains for i in d)}
     for intents in domains:
@@ -57,26 +58,36 @@ def load(folder, split, batches):
 class Features(nn.Module):
     """The mean over a sentence's tokens, at unit length."""
 
-    def __init__(self, encoder):
+    def __init__(self, encoder, bf16):
         super().__init__()
-        self.encoder = encoder
+        self.encoder, self.bf16 = encoder, bf16
 
     def forward(self, **tokens):
-        states = self.encoder(**tokens).last_hidden_state
-        return nn.functional.normalize(
-            (states * tokens["attention_mask"][..., None]).sum(1)
-        )
+        mask = tokens["attention_mask"]
+        with torch.autocast(mask.device.type, torch.bfloat16, enabled=self.bf16):
+            states = self.encoder(**tokens).last_hidden_state
+        return nn.functional.normalize((states.float() * mask[..., None]).sum(1))
 
 
 class Classifier(nn.Module):
-    def __init__(self, encoder):
+    def __init__(self, encoder, bf16):
         super().__init__()
-        self.features = Features(encoder)
+        self.features = Features(encoder, bf16)
         self.head = nn.Linear(encoder.config.hidden_size, INTENTS)
         nn.init.zeros_(self.head.weight)
 
     def forward(self, **tokens):
         return 16 * self.head(self.features(**tokens))
+
+
+class SimilarLengths(BatchSampler):
+    """Random batches of neighbours in a sorted dataset, which need little padding."""
+
+    def __iter__(self):
+        count = len(self.sampler)
+        places = torch.arange(count) + torch.randn(count) * count / 20
+        batches = places.argsort().split(self.batch_size)
+        return (batches[index].tolist() for index in torch.randperm(len(batches)))
 
 
 class TextNaive(Naive):
@@ -95,8 +106,9 @@ class TextNaive(Naive):
 
     def make_train_dataloader(self, **kwargs):
         data = self.adapted_dataset
+        order = SimilarLengths(range(len(data)), self.train_mb_size, drop_last=False)
         self.dataloader = DataLoader(
-            data, self.train_mb_size, True, collate_fn=data.collate_fn
+            data, batch_sampler=order, collate_fn=data.collate_fn
         )
 
 
@@ -122,6 +134,7 @@ def make(
     strength=0,
     protect=0,
     lora=False,
+    bf16=False,
 ):
     encoder = AutoModel.from_pretrained(name, add_pooling_layer=False)
     encoder.embeddings.requires_grad_(False)
@@ -133,7 +146,7 @@ def make(
         inject_adapter_in_model(
             LoraConfig(r=8, target_modules=["query", "value"]), encoder
         )
-    model = Classifier(encoder).to(device)
+    model = Classifier(encoder, bf16).to(device)
     groups = [
         {"params": model.head.parameters()},
         {"params": encoder.parameters(), "lr": rate},
@@ -178,7 +191,9 @@ def run(args, rows, split):
         if joint:
             streams = {name: [sum(data[1:], data[0])] for name, data in streams.items()}
         methods = {
-            name: partial(make, args.encoder, args.device, train[0], **settings)
+            name: partial(
+                make, args.encoder, args.device, train[0], bf16=args.bf16, **settings
+            )
             for name, settings in rows.items()
             if name.startswith("Joint") == joint
         }
@@ -205,6 +220,7 @@ def parse(description, seeds, out):
     cli.add_argument("--seeds", nargs="+", type=int, default=seeds)
     cli.add_argument("--encoder", default=ENCODER)
     cli.add_argument("--device", default="cpu")
+    cli.add_argument("--bf16", action="store_true", help="where the hardware has it")
     cli.add_argument("--jobs", type=int, default=1)
     cli.add_argument("--out", type=Path, default=out)
     return cli.parse_args()
