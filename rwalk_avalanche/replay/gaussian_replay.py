@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections import Counter
 from typing import Any, Mapping, NamedTuple
@@ -24,7 +25,7 @@ from .._avalanche.strategies import Strategy, criterion_of, device_of, from_all_
 from ..core.checks import check_count, check_stamp, stamp
 from ..core.no_trace import own_randomness
 from ..core.parameters import unwrap
-from ..plugins.loss_shaping import shaped_loss
+from ..plugins.loss_shaping import by_head, class_table, head_rows, shaped_loss
 from . import gaussians
 from .features import find_layer, observe
 from .mixing import ClassMixer
@@ -49,6 +50,7 @@ class GaussianReplayPlugin(ClassMixer):
     :param rank: the directions of each. A class takes parts × (rank + 2) samples' room.
     :param layer_name: model this layer's output in place of the inputs, and replay it
         into the layers above. All of the model's output must come through that layer.
+        The layers below learn only to tell the experience's own classes apart.
 
     Example::
 
@@ -65,14 +67,16 @@ class GaussianReplayPlugin(ClassMixer):
         self.layer_name = layer_name
         self._classes: dict[TaskClass, _ClassModel] = {}
         self._shape: list[int] = []  # of one sample
+        self._absent: set[TaskClass] = set()  # by head: what the experience lacks
         self._reset_transient()
 
     def _reset_transient(self) -> None:
         self._on_device: tuple[gaussians.Mixture, Tensor] | None = None  # and its keys
         self._hooks: list[Any] = []
         self._real_batch: Any = None
-        self._drawn: Tensor | None = None  # each draw's task and label, in this step
-        self._drawn_output: Tensor | None = None
+        self._added: Tensor | None = None  # task and label of each row that a step adds
+        self._added_output: Tensor | None = None
+        self._replaying = False
 
     def before_training(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         """Refuse, before any training, what cannot work."""
@@ -110,6 +114,8 @@ class GaussianReplayPlugin(ClassMixer):
         counts: Any = Counter(classes_needed_by(self, strategy, data))
         if len(data):
             self._read(strategy, data.subset([0]))  # it raises now, if it will later
+        model = strategy.model
+        self._absent = set(by_head(self._classes, model)) - set(by_head(counts, model))
         counts.update({key: len(data) / len(self._classes) for key in self._classes})
         self._set_counts(
             strategy, {key: count for key, count in counts.items() if count}
@@ -122,29 +128,51 @@ class GaussianReplayPlugin(ClassMixer):
         """Let draws go through this forward pass, behind the real samples."""
         if not self._classes:
             return
-        draws, self._drawn = self._draw(strategy, len(strategy.mb_y))
-        tasks, labels = self._drawn.unbind(1)
-        if self.layer_name is None:
-            batch = self._real_batch = strategy.mbatch
-            added = [draws, labels, tasks][: len(batch)]
-            strategy.mbatch = [torch.cat([a, b.to(a)]) for a, b in zip(batch, added)]
+        draws, self._added = self._draw(strategy, len(strategy.mb_y))
+        if self.layer_name is not None:
+            self._join_layer(strategy, self.layer_name, draws, self._added)
             return
+        tasks, labels = self._added.unbind(1)
+        batch = self._real_batch = strategy.mbatch
+        added = [draws, labels, tasks][: len(batch)]
+        strategy.mbatch = [torch.cat([a, b.to(a)]) for a, b in zip(batch, added)]
 
-        def add_draws(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-            return torch.cat([output, draws.to(output)])
+    def _join_layer(
+        self, strategy: Strategy, name: str, draws: Tensor, keys: Tensor
+    ) -> None:
+        """Add a detached copy of the layer's output to it, and then the draws.
+
+        The layers below see new samples alone. A loss against old classes would teach
+        them to move every input away from those, so only the copy meets old classes.
+        """
+        model = unwrap(strategy.model)
+        heads = [m for m in model.modules() if isinstance(m, MultiTaskModule)]
+        real_keys = torch.zeros_like(keys)
+        real_keys[:, 0] = strategy.mb_task_id if heads else 0
+        real_keys[:, 1] = strategy.mb_y
+        self._added = torch.cat([real_keys, keys])
+        tasks = self._added[:, 0]
+
+        def add_rows(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+            return torch.cat([output, output.detach(), draws.to(output)])
 
         def add_tasks(module: nn.Module, inputs: Any) -> Any:
-            if len(inputs) == 2 and getattr(inputs[1], "shape", ()) == tasks.shape:
-                is_above = len(inputs[0]) > len(tasks)
+            if len(inputs) == 2 and getattr(inputs[1], "shape", ()) == (len(draws),):
+                is_above = len(inputs[0]) > len(draws)
                 return (inputs[0], torch.cat([inputs[1], tasks])) if is_above else None
             return None
 
-        model = unwrap(strategy.model)
-        heads = (m for m in model.modules() if isinstance(m, MultiTaskModule))
         self._hooks = [head.register_forward_pre_hook(add_tasks) for head in heads]
-        self._hooks.append(
-            find_layer(model, self.layer_name).register_forward_hook(add_draws)
-        )
+        self._hooks.append(find_layer(model, name).register_forward_hook(add_rows))
+
+    def _offset(self, strategy: Strategy, logits: Tensor, y: Tensor) -> Tensor | None:
+        """With a layer, the loss that reaches below it leaves old classes out."""
+        offset = super()._offset(strategy, logits, y)
+        if offset is None or self.layer_name is None or self._replaying:
+            return offset
+        absent = class_table(dict.fromkeys(self._absent, True), False, logits)
+        own = torch.arange(logits.shape[1], device=y.device) == y[:, None]
+        return offset.masked_fill(absent[head_rows(strategy, absent)] & ~own, -math.inf)
 
     def _draw(self, strategy: Strategy, count: int) -> tuple[Tensor, Tensor]:
         if self._on_device is None:
@@ -169,15 +197,15 @@ class GaussianReplayPlugin(ClassMixer):
     def after_forward(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         """Take the draws out of the batch and the output again."""
         self._end_forward(strategy)
-        if self._drawn is not None:
-            output, count = strategy.mb_output, len(self._drawn)
-            if len(output) != 2 * count:
+        if self._added is not None:
+            output, sizes = strategy.mb_output, [len(strategy.mb_y), len(self._added)]
+            if len(output) != sum(sizes):
                 raise ValueError(
                     f"the draws that joined layer {self.layer_name!r} did not reach "
                     f"the output: it must run once, on the whole batch, outside "
                     f"torch.compile"
                 )
-            strategy.mb_output, self._drawn_output = output.split(count)
+            strategy.mb_output, self._added_output = output.split(sizes)
         super().after_forward(strategy)
 
     def _end_forward(self, strategy: Strategy) -> None:
@@ -188,16 +216,20 @@ class GaussianReplayPlugin(ClassMixer):
 
     @runs_first
     def before_backward(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
-        """Add the loss of the draws."""
+        """Add the loss of the added rows, which weigh as much as real samples."""
         super().before_backward(strategy)
-        if self._drawn is not None and self._drawn_output is not None:
-            tasks, labels = self._drawn.unbind(1)
-            batch, strategy.mbatch = strategy.mbatch, [None, labels, tasks]
-            loss = shaped_loss(
-                strategy, criterion_of(strategy), self._drawn_output, labels
-            )
-            strategy.mbatch, strategy.loss = batch, strategy.loss + loss
-        self._drawn = self._drawn_output = None
+        if self._added is not None and self._added_output is not None:
+            count, batch = len(strategy.mb_y), strategy.mbatch
+            self._replaying, criterion = True, criterion_of(strategy)
+            for keys, output in zip(
+                self._added.split(count), self._added_output.split(count)
+            ):
+                tasks, labels = keys.unbind(1)
+                strategy.mbatch = [None, labels, tasks]
+                loss = shaped_loss(strategy, criterion, output, labels)
+                strategy.loss = strategy.loss + loss
+            strategy.mbatch, self._replaying = batch, False
+        self._added = self._added_output = None
 
     def before_eval(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         """Clear up after a forward pass that raised."""

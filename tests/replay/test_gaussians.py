@@ -73,8 +73,17 @@ def test_loss_equals_a_hand_calculation_and_others_see_only_real_samples(
             offset = torch.tensor([14, 14, 18, 10, 0, 0]).log()
             logits = s.model[2](x) if layer else s.model(x)
             torch.testing.assert_close(s.mb_output, s.model(s.mb_x))
-            real = F.cross_entropy(s.mb_output + offset, s.mb_y)
-            expected = real + F.cross_entropy(logits + offset, parts // 2)
+            real = s.model[2](s.model[:2](s.mb_x).detach()) if layer else s.mb_output
+            expected = F.cross_entropy(real + offset, s.mb_y)
+            expected = expected + F.cross_entropy(logits + offset, parts // 2)
+            if layer:  # only a loss among the two new classes reaches the first layer
+                new = (s.mb_output + offset)[:, 2:4]
+                expected = expected + F.cross_entropy(new, s.mb_y - 2)
+            weights = list(s.model.parameters())
+            torch.testing.assert_close(
+                torch.autograd.grad(s.loss, weights, retain_graph=True),
+                torch.autograd.grad(expected, weights, retain_graph=True),
+            )
             checked.append(s.loss.item() == pytest.approx(expected.item(), rel=1e-5))
 
     train(
