@@ -8,3 +8,13 @@ html_theme = "furo"
 myst_heading_anchors = 3
 autodoc_typehints = "none"
 autodoc_member_order = "bysource"
+
+
+def offer_tables_as_files(app, page, source):
+    """The tables lie outside the manual, so the site cannot link to them as pages."""
+    tables = "../benchmarks/results/table_"
+    source[0] = source[0].replace(f"]({tables}", f"](path:{tables}")
+
+
+def setup(app):
+    app.connect("source-read", offer_tables_as_files)

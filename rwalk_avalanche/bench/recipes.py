@@ -9,7 +9,7 @@ from typing import Any, Mapping
 from .config import NEED_EXEMPLARS, OWN_MEMORY, Config
 
 # Each file has settings for "all" rows and the joint reference, then by protocol
-# and method. benchmarks/tune.py writes the latter. "other" is for the user's own data.
+# and method. benchmarks/tables/ writes the latter. "other" is for users' own data.
 TUNED = Path(__file__).parent / "tuned"
 
 _COMMON = {
