@@ -4,6 +4,7 @@ A setting's score is its mean average accuracy over three seeds. λ moves by fac
 10 while that rises, and then the learning rate moves by factors of 3. Single-head rows
 without exemplars take the best of the multi-head trainings, which they share. All rows
 have the same steps, schedule and augmentation. The choice is written into the package.
+A setting that diverges scores 0.
 """
 
 import json
@@ -64,7 +65,12 @@ def search(args, shared, protocol, method):
     def score(settings):
         chosen = {**shared, **settings}.items()
         flags = " ".join(f"{FLAGS.get(k, f'--{k}')} {v}" for k, v in chosen)
-        log[flags] = run(args, [f"{row} {flags}"])
+        try:
+            log[flags] = run(args, [f"{row} {flags}"])
+        except SystemExit as failure:
+            if "diverged" not in str(failure):
+                raise
+            return 0
         own = [r for r in log[flags] if r["config"]["head"] == head]
         return fmean(
             r["average_accuracy"] for r in own if r["config"]["method"] == method
