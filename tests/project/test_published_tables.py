@@ -19,7 +19,7 @@ GIVEN = [
     "device",
     "bf16",
 ]
-pytestmark = pytest.mark.parametrize("dataset", ["mnist", "cifar100"])
+pytestmark = pytest.mark.parametrize("dataset", ["digits", "mnist", "cifar100"])
 
 
 def runs(dataset):
