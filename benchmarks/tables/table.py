@@ -35,6 +35,12 @@ sections = summary.sections(load_results(folder))
 for rows in sections.values():
     config = rows[0].config
     single = [row for row in rows if row.config["head"] == "single"]
+    if config["recipe"] == "tuned":  # the other rows would crowd these into a corner
+        single = [
+            row
+            for row in single
+            if row.config["exemplars"] and row.config["method"] != "icarl-hb1"
+        ]
     if args.dataset != "digits" and config["model"] in ("mlp", "cnn"):
         series = {name: row.runs for name, row in report.labelled(single).items()}
         name = f"plane_{config['recipe']}_{args.dataset}"
