@@ -171,14 +171,14 @@ def make(
 
 
 ROWS = {
-    "Fine-tuning": dict(rate=1e-5),
-    "RWalk": dict(rate=1e-5, strength=1),
-    "RWalk, protect": dict(rate=1e-5, strength=1, protect=1),
+    "Fine-tuning": dict(rate=3e-6),
+    "RWalk": dict(rate=3e-6, strength=30),
+    "RWalk, protect": dict(rate=3e-6, strength=30, protect=30),
     "Frozen, Gaussians": dict(rate=0, gaussians=True),
-    "Gaussians": dict(rate=1e-5, gaussians=True),
-    "Gaussians, RWalk": dict(rate=1e-5, gaussians=True, strength=1),
-    "Gaussians, RWalk, LoRA": dict(rate=5e-4, gaussians=True, strength=1, lora=True),
-    "Joint training": dict(rate=1e-5),
+    "Gaussians": dict(rate=3e-6, gaussians=True),
+    "Gaussians, RWalk": dict(rate=3e-6, gaussians=True, strength=30),
+    "Gaussians, RWalk, LoRA": dict(rate=3e-5, gaussians=True, strength=30, lora=True),
+    "Joint training": dict(rate=3e-5),
 }
 
 

@@ -13,7 +13,7 @@ FROZEN = "Frozen, Gaussians"
 RATES = [dict(rate=rate) for rate in (3e-6, 1e-5, 3e-5)]
 WITH_PENALTY = [
     dict(rate=rate, strength=strength)
-    for rate, strength in ((1e-5, 30), (3e-5, 30), (3e-5, 1))
+    for rate, strength in ((3e-6, 30), (1e-5, 30), (1e-5, 3000))
 ]
 TRIALS = {
     "Fine-tuning": RATES,
