@@ -136,7 +136,9 @@ def make(
     lora=False,
     bf16=False,
 ):
-    encoder = AutoModel.from_pretrained(name, add_pooling_layer=False)
+    # Dropout would make new features noisier than the draws that they train beside.
+    no_dropout = dict(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    encoder = AutoModel.from_pretrained(name, add_pooling_layer=False, **no_dropout)
     encoder.embeddings.requires_grad_(False)
     if not rate:
         encoder.requires_grad_(False)

@@ -10,10 +10,10 @@ from benchmarks.tables.clinc150 import ROWS, parse, run
 from rwalk_avalanche.results.tables import as_csv
 
 FROZEN = "Frozen, Gaussians"
-RATES = [dict(rate=rate) for rate in (3e-6, 1e-5, 3e-5)]
+RATES = [dict(rate=rate) for rate in (1e-6, 3e-6, 1e-5)]
 WITH_PENALTY = [
     dict(rate=rate, strength=strength)
-    for rate, strength in ((3e-6, 30), (1e-5, 30), (1e-5, 3000))
+    for rate, strength in ((3e-6, 0.3), (3e-6, 3), (1e-5, 30))
 ]
 TRIALS = {
     "Fine-tuning": RATES,
@@ -47,7 +47,7 @@ def search(args):
             lines.append({"row": row, "settings": str(settings), "A": scores[name]})
         return dict(named[name] for name in sorted(named, key=scores.get))
 
-    chosen = best({FROZEN: [dict(head_rate=rate) for rate in (1e-3, 3e-3, 1e-2)]})
+    chosen = best({FROZEN: [dict(head_rate=rate) for rate in (1e-3, 2e-3, 3e-3)]})
     trials = {row: TRIALS[row] for row in args.rows if row != FROZEN}
     chosen.update(best(trials, head_rate=chosen[FROZEN]["head_rate"]))
     (args.out / "tuning_clinc150.csv").write_text(as_csv(lines))
