@@ -129,7 +129,7 @@ def make(
     device,
     first_task,
     rate,
-    head_rate=3e-3,
+    head_rate=2e-3,
     gaussians=False,
     strength=0,
     protect=0,
@@ -174,8 +174,8 @@ def make(
 
 ROWS = {
     "Fine-tuning": dict(rate=3e-6),
-    "RWalk": dict(rate=3e-6, strength=30),
-    "RWalk, protect": dict(rate=3e-6, strength=30, protect=30),
+    "RWalk": dict(rate=1e-5, strength=30),
+    "RWalk, protect": dict(rate=1e-5, strength=30, protect=30),
     "Frozen, Gaussians": dict(rate=0, gaussians=True),
     "Gaussians": dict(rate=3e-6, gaussians=True),
     "Gaussians, RWalk": dict(rate=3e-6, gaussians=True, strength=30),
