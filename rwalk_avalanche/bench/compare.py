@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import time
 from functools import partial
@@ -155,6 +156,14 @@ def _describe(make: MakeStrategy, options: Mapping[str, Any]) -> dict[str, Any]:
     with seeded(0):
         strategy, second = make(), make()
     _check_new(strategy, second)
+    code = digest(strategy, getattr(make, "__code__", None), options)
+    settings = _shown_settings(strategy)
+    del strategy, second
+    gc.collect()  # strategies are cyclic, and their models may be large
+    return {**settings, "code": code}
+
+
+def _shown_settings(strategy: SupervisedTemplate) -> dict[str, Any]:
     rate = strategy.optimizer.param_groups[0].get("lr", 0)
     settings = {
         "network": type(strategy.model).__name__,
@@ -169,8 +178,7 @@ def _describe(make: MakeStrategy, options: Mapping[str, Any]) -> dict[str, Any]:
                 value = getattr(owner, attribute, None)
                 if isinstance(value, Real) or (key == "lambda" and value == "auto"):
                     settings[key] = getattr(value, "item", lambda v=value: v)()
-    code = getattr(make, "__code__", None)
-    return {**settings, "code": digest(strategy, code, options)}
+    return settings
 
 
 def _check_new(strategy: Any, second: Any) -> None:

@@ -1,7 +1,9 @@
+import gc
 import os
 import runpy
 import subprocess
 import sys
+import weakref
 from functools import partial
 
 import pytest
@@ -146,3 +148,21 @@ def test_another_process_reuses_the_runs(tmp_path, monkeypatch, capsys):
     assert "Mine" in (first := capsys.readouterr().out) and "Reused" not in first
     second = subprocess.check_output([sys.executable, "script.py"], text=True)
     assert "Reused: Mine, seeds 0 1" in second
+
+
+def test_memory_does_not_grow_with_the_number_of_methods(run):
+    models, most_alive = weakref.WeakSet(), []
+
+    def make_cyclic():
+        strategy = make()
+        strategy.itself = strategy
+        models.add(strategy.model)
+        most_alive.append(len(models))
+        return strategy
+
+    gc.disable()
+    try:
+        results = run({name: make_cyclic for name in "ab"}, benchmark())
+    finally:
+        gc.enable()
+    assert len(results) == 2 and max(most_alive) == 2
