@@ -1,7 +1,7 @@
 """Choose the settings of clinc150.py's rows, on the data set's own validation split.
 
 The head's learning rate is chosen on the frozen encoder, and the other rows take it.
-Then each row has three trials. The best are printed, for ROWS.
+Then each row but LoRA has three trials. The best are printed, for ROWS.
 """
 
 from statistics import fmean
@@ -21,7 +21,6 @@ TRIALS = {
     "RWalk, protect": [{**trial, "protect": 30} for trial in WITH_PENALTY],
     "Gaussians": RATES,
     "Gaussians, RWalk": WITH_PENALTY,
-    "Gaussians, RWalk, LoRA": [{**t, "rate": 10 * t["rate"]} for t in WITH_PENALTY],
     "Joint training": [dict(rate=rate) for rate in (1e-5, 3e-5, 1e-4)],
 }
 
@@ -48,7 +47,7 @@ def search(args):
         return dict(named[name] for name in sorted(named, key=scores.get))
 
     chosen = best({FROZEN: [dict(head_rate=rate) for rate in (1e-3, 2e-3, 3e-3)]})
-    trials = {row: TRIALS[row] for row in args.rows if row != FROZEN}
+    trials = {row: TRIALS[row] for row in args.rows if row in TRIALS}
     chosen.update(best(trials, head_rate=chosen[FROZEN]["head_rate"]))
     (args.out / "tuning_clinc150.csv").write_text(as_csv(lines))
     return chosen
