@@ -177,9 +177,9 @@ ROWS = {
     "RWalk": dict(rate=1e-5, strength=30),
     "RWalk, protect": dict(rate=1e-5, strength=30, protect=30),
     "Frozen, Gaussians": dict(rate=0, gaussians=True),
-    "Gaussians": dict(rate=3e-6, gaussians=True),
-    "Gaussians, RWalk": dict(rate=3e-6, gaussians=True, strength=30),
-    "Gaussians, RWalk, LoRA": dict(rate=3e-5, gaussians=True, strength=30, lora=True),
+    "Gaussians": dict(rate=1e-6, gaussians=True),
+    "Gaussians, RWalk": dict(rate=3e-6, gaussians=True, strength=0.3),
+    "Gaussians, RWalk, LoRA": dict(rate=3e-5, gaussians=True, strength=0.3, lora=True),
     "Joint training": dict(rate=3e-5),
 }
 
