@@ -1,7 +1,7 @@
 """Choose the settings of clinc150.py's rows, on the data set's own validation split.
 
 The head's learning rate is chosen on the frozen encoder, and the other rows take it.
-Then each row but LoRA has three trials. The best are printed, for ROWS.
+Then each row in TRIALS has three trials. The best are printed, for ROWS.
 """
 
 from statistics import fmean
@@ -21,7 +21,6 @@ TRIALS = {
     "RWalk, protect": [{**trial, "protect": 30} for trial in WITH_PENALTY],
     "Gaussians": RATES,
     "Gaussians, RWalk": WITH_PENALTY,
-    "Joint training": [dict(rate=rate) for rate in (1e-5, 3e-5, 1e-4)],
 }
 
 
