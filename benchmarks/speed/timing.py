@@ -76,6 +76,8 @@ def save(out, name, figures):
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
     }
+    if torch.cuda.is_initialized():
+        machine["gpu"] = torch.cuda.get_device_name()
     rounded = json.loads(json.dumps(figures), parse_float=lambda n: round(float(n), 3))
     text = json.dumps({"machine": machine, **rounded}, indent=1)
     out.mkdir(parents=True, exist_ok=True)
