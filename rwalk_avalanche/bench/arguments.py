@@ -22,6 +22,7 @@ SETTINGS = [
     "bf16",
     "steps",
     "batch_size",
+    "optimizer",
     "lr",
     "schedule",
     "augment",
@@ -137,7 +138,8 @@ def _shared_flags() -> argparse.ArgumentParser:
         help="steps a task",
     )
     add("--batch-size", type=_number(int, 1, limits.MAX_BATCH_SIZE), metavar="N")
-    add("--lr", type=_number(float, 0), metavar="X", help="Adam's learning rate")
+    add("--optimizer", choices=("adam", "muon"), help="muon is for convolutions")
+    add("--lr", type=_number(float, 0), metavar="X", help="the learning rate")
     add("--schedule", choices=("constant", "cosine"))
     add("--augment", choices=("none", "shift", "shift-flip", "warp"))
 

@@ -13,7 +13,7 @@ OWN_MEMORY = ("er-ace", "der++", "gdumb")  # Avalanche's, with buffers of their 
 NEED_EXEMPLARS = ("icarl-hb1", "icarl", *OWN_MEMORY)
 
 # Left out of a file when unset, so that earlier files keep their names.
-_OPTIONAL = ("eps", "gaussians")
+_OPTIONAL = ("eps", "gaussians", "optimizer")
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ class Config:
     repeats: int | str | None = None
     eps: float | None = None
     gaussians: bool | None = None
+    optimizer: str | None = None  # Adam, unless it is "muon"
 
     @property
     def name(self) -> str:

@@ -14,6 +14,7 @@ from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor
 
 from .. import (
+    ConvMuon,
     EWCPlusPlusPlugin,
     ExemplarReplayPlugin,
     GaussianReplayPlugin,
@@ -101,6 +102,12 @@ def _memory(config: Any, benchmark: Any) -> list[SupervisedPlugin]:
     return [replay, NearestMean(replay)] if config.is_icarl else [replay]
 
 
+def _optimizer(config: Config, model: torch.nn.Module) -> torch.optim.Optimizer:
+    if config.optimizer == "muon":
+        return ConvMuon(model.parameters(), config.lr)
+    return torch.optim.Adam(model.parameters(), config.lr, fused=True)
+
+
 def make_strategy(
     config: Config,
     data: Data,
@@ -131,7 +138,7 @@ def make_strategy(
     plugins += [CosineRate(config.lr)] if config.schedule == "cosine" else []
     return kind(
         model=model,
-        optimizer=torch.optim.Adam(model.parameters(), config.lr, fused=True),
+        optimizer=_optimizer(config, model),
         criterion=Distillation() if config.is_icarl else torch.nn.CrossEntropyLoss(),
         train_mb_size=config.batch_size,
         eval_mb_size=256,

@@ -88,6 +88,8 @@ def make_config(
     for key in "strength", "alpha", "delta_t", "fisher", "eps":
         if key not in _OWN_SETTINGS.get(method, ()):
             settings[key] = None
+    if settings.get("optimizer") == "adam":
+        del settings["optimizer"]
     if settings["strength"] == "auto":
         if method not in ("rwalk", "ewc", "pi"):
             raise ValueError(f"--lambda auto is for rwalk, ewc and pi, not {method}")
