@@ -90,6 +90,10 @@ def make_config(
             settings[key] = None
     if settings.get("optimizer") == "adam":
         del settings["optimizer"]
+    if settings["model"].endswith("mlp"):
+        if options.get("optimizer") == "muon":
+            raise ValueError("--optimizer muon needs a model with convolutions")
+        settings.pop("optimizer", None)  # the recipe's choice is for its CNN
     if settings["strength"] == "auto":
         if method not in ("rwalk", "ewc", "pi"):
             raise ValueError(f"--lambda auto is for rwalk, ewc and pi, not {method}")
@@ -115,4 +119,5 @@ def make_config(
 def reference_config(options: Mapping[str, Any], row: Config) -> Config:
     """The joint model for a row's intransigence. It has the row's own budget."""
     budget = {key: getattr(row, key) for key in ("steps", "batch_size", "augment")}
+    budget["optimizer"] = row.optimizer or "adam"
     return make_config({**options, **budget}, "joint", row.head, 0, row.seed)

@@ -370,3 +370,25 @@ def test_auto_lambda_and_gaussians(tmp_path):
     auto = next(result for result in table if result["config"]["lambda"] == "auto")
     assert auto["name"] == "RWalk-G, single-head" and len(auto["lambdas"]) == 3
     assert "auto" in str(table) and "gaussians" not in auto["reference_config"]
+
+
+def test_a_rows_optimizer_trains_it_and_its_reference(tmp_path, monkeypatch, capsys):
+    recipe = {"all": {"steps": 2}, "multi": {"rwalk": {"optimizer": "muon"}}}
+    (tmp_path / "digits.json").write_text(json.dumps(recipe))
+    monkeypatch.setattr(recipes, "TUNED", tmp_path)
+    used, make = [], training.make_strategy
+
+    def recorded(*arguments):
+        strategy = make(*arguments)
+        used.append(type(strategy.optimizer).__name__)
+        return strategy
+
+    monkeypatch.setattr(training, "make_strategy", recorded)
+    out = tmp_path / "out"
+    for flags in "--model cnn", "--model cnn --optimizer adam", "", "--optimizer adam":
+        assert bench(f"run --tasks 2 {flags}", out) == 0
+    assert used == 2 * ["ConvMuon"] + 4 * ["Adam"]  # the last command is a repeat
+    stored = [result["config"].get("optimizer", "") for result in results(out).values()]
+    assert sorted(stored) == ["", "", "muon"]
+    assert bench("run --optimizer muon", out) == 1
+    assert "needs a model with convolutions" in capsys.readouterr().err
