@@ -45,7 +45,7 @@ def test_singular_values_come_close_to_one_at_any_scale(seed):
     found = orthogonalise(torch.tensor(matrix)).numpy()
     np.testing.assert_allclose(found, by_singular_values(matrix), atol=1e-9)
     values = np.linalg.svd(found, compute_uv=False)
-    assert 0.68 < values.min() and values.max() < 1.21
+    assert values.min() > 0.68 and values.max() < 1.21
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
