@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .core.any_loop import EWCPlusPlus as EWCPlusPlus
     from .core.any_loop import PathIntegral as PathIntegral
     from .core.any_loop import RWalk as RWalk
-    from .core.muon import ConvMuon as ConvMuon
+    from .core.soap import ConvSOAP as ConvSOAP
     from .metrics.capacity import capacity_metrics as capacity_metrics
     from .metrics.logger import TidyCSVLogger as TidyCSVLogger
     from .metrics.measures import average_accuracy as average_accuracy
@@ -57,7 +57,7 @@ _NAMES_BY_MODULE = {
     "_avalanche.checkpoint": ["save_checkpoint"],
     "bench.compare": ["compare"],
     "core.any_loop": ["EWCPlusPlus", "PathIntegral", "RWalk"],
-    "core.muon": ["ConvMuon"],
+    "core.soap": ["ConvSOAP"],
     "metrics.capacity": ["capacity_metrics"],
     "metrics.logger": ["TidyCSVLogger"],
     "metrics.measures": [

@@ -138,7 +138,7 @@ def _shared_flags() -> argparse.ArgumentParser:
         help="steps a task",
     )
     add("--batch-size", type=_number(int, 1, limits.MAX_BATCH_SIZE), metavar="N")
-    add("--optimizer", choices=("adam", "muon"), help="muon is for convolutions")
+    add("--optimizer", choices=("adam", "soap"), help="soap is for convolutions")
     add("--lr", type=_number(float, 0), metavar="X", help="the learning rate")
     add("--schedule", choices=("constant", "cosine"))
     add("--augment", choices=("none", "shift", "shift-flip", "warp"))

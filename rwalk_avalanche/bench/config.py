@@ -47,7 +47,7 @@ class Config:
     repeats: int | str | None = None
     eps: float | None = None
     gaussians: bool | None = None
-    optimizer: str | None = None  # Adam, unless it is "muon"
+    optimizer: str | None = None  # Adam, unless it is "soap"
 
     @property
     def name(self) -> str:

@@ -14,7 +14,7 @@ from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor
 
 from .. import (
-    ConvMuon,
+    ConvSOAP,
     EWCPlusPlusPlugin,
     ExemplarReplayPlugin,
     GaussianReplayPlugin,
@@ -103,8 +103,8 @@ def _memory(config: Any, benchmark: Any) -> list[SupervisedPlugin]:
 
 
 def _optimizer(config: Config, model: torch.nn.Module) -> torch.optim.Optimizer:
-    if config.optimizer == "muon":
-        return ConvMuon(model.parameters(), config.lr)
+    if config.optimizer == "soap":
+        return ConvSOAP(model.parameters(), config.lr)
     return torch.optim.Adam(model.parameters(), config.lr, fused=True)
 
 

@@ -90,10 +90,10 @@ def make_config(
             settings[key] = None
     if settings.get("optimizer") == "adam":
         del settings["optimizer"]
-    if settings["model"].endswith("mlp"):
-        if options.get("optimizer") == "muon":
-            raise ValueError("--optimizer muon needs a model with convolutions")
-        settings.pop("optimizer", None)  # the recipe's choice is for its CNN
+    if options.get("optimizer") != "soap" and not settings["model"].endswith("cnn"):
+        settings.pop("optimizer", None)  # the recipe's choice is for a small CNN
+    if "optimizer" in settings and settings["model"].endswith("mlp"):
+        raise ValueError("--optimizer soap needs a model with convolutions")
     if settings["strength"] == "auto":
         if method not in ("rwalk", "ewc", "pi"):
             raise ValueError(f"--lambda auto is for rwalk, ewc and pi, not {method}")

@@ -373,7 +373,7 @@ def test_auto_lambda_and_gaussians(tmp_path):
 
 
 def test_a_rows_optimizer_trains_it_and_its_reference(tmp_path, monkeypatch, capsys):
-    recipe = {"all": {"steps": 2}, "multi": {"rwalk": {"optimizer": "muon"}}}
+    recipe = {"all": {"steps": 2}, "multi": {"rwalk": {"optimizer": "soap"}}}
     (tmp_path / "digits.json").write_text(json.dumps(recipe))
     monkeypatch.setattr(recipes, "TUNED", tmp_path)
     used, make = [], training.make_strategy
@@ -387,8 +387,8 @@ def test_a_rows_optimizer_trains_it_and_its_reference(tmp_path, monkeypatch, cap
     out = tmp_path / "out"
     for flags in "--model cnn", "--model cnn --optimizer adam", "", "--optimizer adam":
         assert bench(f"run --tasks 2 {flags}", out) == 0
-    assert used == 2 * ["ConvMuon"] + 4 * ["Adam"]  # the last command is a repeat
+    assert used == 2 * ["ConvSOAP"] + 4 * ["Adam"]  # the last command is a repeat
     stored = [result["config"].get("optimizer", "") for result in results(out).values()]
-    assert sorted(stored) == ["", "", "muon"]
-    assert bench("run --optimizer muon", out) == 1
+    assert sorted(stored) == ["", "", "soap"]
+    assert bench("run --optimizer soap", out) == 1
     assert "needs a model with convolutions" in capsys.readouterr().err

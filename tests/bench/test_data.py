@@ -1,3 +1,4 @@
+import runpy
 import urllib.error
 import zipfile
 
@@ -10,12 +11,13 @@ from avalanche.benchmarks.classic import ccifar100
 from avalanche.models import IncrementalClassifier
 from helpers import strategy
 from PIL import Image
-from sample_files import pixels, write_mnist
+from sample_files import ROOT, pixels, write_mnist
 from torch import nn
 
 from rwalk_avalanche import ExemplarReplayPlugin, RWalkPlugin, rwalk_metrics
 from rwalk_avalanche.bench.cli import main
 from rwalk_avalanche.bench.data import load_data
+from rwalk_avalanche.bench.methods import make_strategy
 from rwalk_avalanche.bench.recipes import make_config
 from rwalk_avalanche.bench.streams import held_out, make_benchmark
 
@@ -80,6 +82,30 @@ def test_cifar_equals_split_cifar100_from_either_source(
     )
     np.savez(tmp_path / "cifar100.npz", **arrays)
     assert load_data("cifar100", tmp_path).sha256 == downloaded.sha256
+
+
+def test_the_cifar_example_trains_as_the_tuned_recipe_does(
+    tmp_path, split_cifar, monkeypatch, capsys
+):
+    monkeypatch.setattr("sys.argv", ["split_cifar100.py", "--steps", "1"])
+    example = runpy.run_path(ROOT / "docs/examples/split_cifar100.py", None, "__main__")
+    assert capsys.readouterr().out.splitlines()[-1].startswith("10 0.")
+
+    monkeypatch.setattr(torchvision.datasets, "CIFAR100", SmallCIFAR)
+    data = load_data("cifar100", tmp_path)
+    options = dict(recipe="tuned", validation=False, device="cpu", bf16=False, steps=3)
+    options.update(data.options(None, None), optimizer="soap")
+    config = make_config(options, "rwalk", "single", 25, 0)
+    benchmark, weights = make_benchmark(data, config), []
+    for make in (
+        lambda: example["make_strategy"](3),
+        lambda: make_strategy(config, data, benchmark, lambda: None),
+    ):
+        torch.manual_seed(0)
+        learner = make()
+        learner.train(benchmark.train_stream[:2], reset_optimizer_state=True)
+        weights.append(list(learner.model.parameters()))
+    torch.testing.assert_close(*weights)
 
 
 @pytest.mark.filterwarnings("ignore:rwalk_metrics")

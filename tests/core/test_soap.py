@@ -6,27 +6,35 @@ import torch
 from helpers import WIDTH, benchmark, gap, mlp, strategy, through_file, weights
 from torch import nn
 
-from rwalk_avalanche import ConvMuon, RWalkPlugin
-from rwalk_avalanche.core.muon import orthogonalise
+from rwalk_avalanche import ConvSOAP, RWalkPlugin
 
 
-def by_singular_values(matrix):
-    """The five rounds, on each singular value alone."""
-    left, values, right = np.linalg.svd(matrix, full_matrices=False)
-    values = values / np.sqrt(np.sum(values**2))
-    for _ in range(5):
-        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
-    return left * values @ right
+def oracle_move(gradients):
+    """A kernel's whole move at rate 1: Adam on flat vectors, in a Kronecker basis."""
+    flat, move, squares = gradients.reshape(len(gradients), -1), 0, 0
+    for step in range(1, len(gradients) + 1):
+        ages = np.arange(step)[::-1]
+        if step in (1, 3, 10, 20, 40):
+            shares = 0.98**ages * np.where(ages == step - 1, 1, 0.02)
+            past = np.sqrt(shares)[:, None, None] * gradients[:step]
+            rows = np.linalg.svd(np.hstack(past))[0]
+            columns = np.linalg.svd(np.vstack(past))[2].T
+            basis = np.kron(rows, columns)
+        mean = np.average(flat[:step], axis=0, weights=0.95**ages)
+        squares = 0.98 * squares + 0.02 * (flat[step - 1] @ basis) ** 2
+        scale = np.sqrt(squares / (1 - 0.98**step)) + 1e-8
+        move += min(1, step / 20) * basis @ (mean @ basis / scale)
+    return move
 
 
 def cnn():
     return nn.Sequential(
         nn.Unflatten(1, (1, 1, WIDTH)),
-        nn.Conv2d(1, 4, (1, 2)),  # a tall matrix
+        nn.Conv2d(1, 3, (1, 2)),  # a tall matrix
         nn.Tanh(),
-        nn.Conv2d(4, 3, (1, 2)),  # a wide one
+        nn.Conv2d(3, 5, (1, 2)),  # a wide one
         nn.Flatten(),
-        nn.Linear(9, 6),
+        nn.Linear(15, 6),
     )
 
 
@@ -38,35 +46,38 @@ def give_gradients(parameters, seed):
         )
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_singular_values_come_close_to_one_at_any_scale(seed):
-    random = np.random.RandomState(seed)
-    matrix = random.randn(*random.randint(1, 20, 2)) * 10.0 ** random.randint(-8, 8)
-    found = orthogonalise(torch.tensor(matrix)).numpy()
-    np.testing.assert_allclose(found, by_singular_values(matrix), atol=1e-9)
-    values = np.linalg.svd(found, compute_uv=False)
-    assert values.min() > 0.68 and values.max() < 1.21
-
-
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_kernels_follow_the_oracle_and_the_rest_follows_adam(layout):
     model = cnn().double().to(memory_format=layout)
     twin = copy.deepcopy(model)
-    muon = ConvMuon(model.parameters(), 0.01, kernel_factor=3)
+    soap = ConvSOAP(model.parameters(), 0.01, kernel_factor=3)
     adam = torch.optim.Adam([p for p in twin.parameters() if p.ndim < 4], 0.01)
-    sums = {p: 0 for p in twin.parameters() if p.ndim == 4}
-    for step in range(6):
+    gradients = {p: [] for p in twin.parameters() if p.ndim == 4}
+    for step in range(45):
         give_gradients(model.parameters(), step)
         give_gradients(twin.parameters(), step)
-        muon.step()
+        soap.step()
         adam.step()
-        for kernel in sums:
-            gradient = kernel.grad.numpy().reshape(len(kernel), -1)
-            sums[kernel] = 0.95 * sums[kernel] + gradient
-            direction = by_singular_values(gradient + 0.95 * sums[kernel])
-            move = 0.01 * 3 * 0.2 * max(gradient.shape) ** 0.5 * direction
-            kernel.data -= torch.tensor(move).reshape(kernel.shape)
+        for kernel, past in gradients.items():
+            past.append(kernel.grad.flatten(1).numpy())
+    for kernel, past in gradients.items():
+        move = 0.01 * 3 * oracle_move(np.array(past))
+        kernel.data -= torch.tensor(move).reshape(kernel.shape)
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rotated_channels_give_a_rotated_move(seed):
+    torch.manual_seed(seed)
+    left, right = torch.linalg.qr(torch.randn(2, 4, 4, dtype=torch.double)).Q
+    plain, rotated = (torch.zeros(4, 4, 1, 1, dtype=torch.double) for _ in range(2))
+    optimizer = ConvSOAP([plain, rotated], 0.01)
+    for gradient in torch.randn(12, 4, 4, dtype=torch.double):
+        plain.grad = gradient[..., None, None]
+        rotated.grad = (left @ gradient @ right)[..., None, None]
+        optimizer.step()
+    assert plain.norm() > 0.001
+    torch.testing.assert_close(rotated.squeeze(), left @ plain.squeeze() @ right)
 
 
 def test_a_zero_or_missing_gradient_moves_nothing():
@@ -74,8 +85,16 @@ def test_a_zero_or_missing_gradient_moves_nothing():
     before = copy.deepcopy(model.state_dict())
     for parameter in model[1].parameters():
         parameter.grad = torch.zeros_like(parameter)
-    ConvMuon(model.parameters()).step()
+    ConvSOAP(model.parameters()).step()
     assert gap(before, model.state_dict()) == 0
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_a_diverged_gradient_shows_in_the_weights(value):
+    kernel = torch.ones(4, 4, 1, 1)
+    kernel.grad = torch.full_like(kernel, value)
+    ConvSOAP([kernel]).step()
+    assert kernel.isnan().all()
 
 
 def test_a_closure_gives_the_gradient_and_the_loss():
@@ -86,16 +105,16 @@ def test_a_closure_gives_the_gradient_and_the_loss():
         loss.backward()
         return loss
 
-    assert ConvMuon([kernel]).step(closure) == 3 and kernel < 1
+    assert ConvSOAP([kernel]).step(closure) == 3 and kernel < 1
 
 
 def test_a_stored_state_goes_on_exactly():
     model = cnn()
-    optimizer = ConvMuon(model.parameters(), 0.01, kernel_factor=3)
+    optimizer = ConvSOAP(model.parameters(), 0.01, kernel_factor=3)
     give_gradients(model.parameters(), 0)
     optimizer.step()
     twin = copy.deepcopy(model)
-    restored = ConvMuon(twin.parameters())
+    restored = ConvSOAP(twin.parameters())
     restored.load_state_dict(through_file(optimizer.state_dict()))
     for network, stepper in (model, optimizer), (twin, restored):
         give_gradients(network.parameters(), 1)
@@ -107,7 +126,7 @@ def test_a_stored_state_goes_on_exactly():
 def test_naive_trains_with_it_and_the_penalty_holds_the_kernels(reset):
     moved = []
     for strength in 0, 1000:
-        learner = strategy([RWalkPlugin(strength)], cnn, ConvMuon, train_epochs=4)
+        learner = strategy([RWalkPlugin(strength)], cnn, ConvSOAP, train_epochs=4)
         first, second, _ = benchmark().train_stream
         learner.train(first, reset_optimizer_state=reset)
         before = weights(learner)["3.weight"]
@@ -126,4 +145,4 @@ def test_naive_trains_with_it_and_the_penalty_holds_the_kernels(reset):
 )
 def test_bad_arguments_are_named(model, options, message):
     with pytest.raises(ValueError, match=message):
-        ConvMuon(model().parameters(), **options)
+        ConvSOAP(model().parameters(), **options)
