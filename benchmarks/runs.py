@@ -36,9 +36,16 @@ def parse(description, seeds, dataset="mnist"):
         cli.add_argument("--seeds", nargs="+", default=seeds)
     cli.add_argument("--jobs", type=int, default=1)
     cli.add_argument("--device", default="cpu")
+    cli.add_argument("--bf16", action="store_true")
     cli.add_argument("--work", type=Path, default=Path("results/studies"))
     cli.add_argument("--out", type=Path, default=RESULTS)
     return cli.parse_args()
+
+
+def as_flags(settings):
+    """A recipe's settings as flags of rwalk-bench."""
+    names = {"strength": "lambda"}
+    return " ".join(f"--{names.get(k, k)} {value}" for k, value in settings.items())
 
 
 def run(args, commands, seeds=None, folder=None):
@@ -48,6 +55,7 @@ def run(args, commands, seeds=None, folder=None):
     """
     data, rows = _load(args.dataset, args.data_root), {}
     shared = ["--device", args.device, "--seeds", *(seeds or args.seeds)]
+    shared += ["--bf16"] if args.bf16 else []
     shared += [] if folder else ["--no-intransigence"]
     for command in commands:
         planned = plan(make_parser().parse_args(command.split() + shared), data)

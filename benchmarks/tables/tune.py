@@ -14,7 +14,7 @@ from statistics import fmean
 
 from joblib import Parallel, delayed
 
-from benchmarks.runs import VALIDATION_SEEDS, parse, run, save
+from benchmarks.runs import VALIDATION_SEEDS, as_flags, parse, run, save
 from rwalk_avalanche.bench.recipes import TUNED, default_exemplars
 
 # The λ that each search starts from, or None for a method that has none.
@@ -32,7 +32,6 @@ STARTS = {
         "vanilla": None,
     },
 }
-FLAGS = {"strength": "--lambda"}
 
 
 def times(value, factor):
@@ -63,8 +62,7 @@ def search(args, shared, protocol, method):
     log = {}
 
     def score(settings):
-        chosen = {**shared, **settings}.items()
-        flags = " ".join(f"{FLAGS.get(k, f'--{k}')} {v}" for k, v in chosen)
+        flags = as_flags({**shared, **settings})
         try:
             log[flags] = run(args, [f"{row} {flags}"])
         except SystemExit as failure:

@@ -1,61 +1,65 @@
-"""Choose the CIFAR-100 recipe on the validation split, by five trials for each rival.
+"""Choose the CIFAR-100 recipe on the validation split, by eight trials for each rival.
 
-A trial has a third of the recipe's steps. The choice is written into the package, and
-other rows of the recipe stay as they are.
+A trial is short, and changes the best settings so far in one way. The choice is
+written into the package, and other rows of the recipe stay as they are.
 """
 
 import json
 
-from benchmarks.runs import parse, run, save
+from benchmarks.runs import as_flags, parse, run, save
 from rwalk_avalanche.bench.recipes import TUNED
 
-SHARED = {"steps": 3000, "batch_size": 256}
+TRIAL_STEPS = 200
+START = {"optimizer": "soap", "lr": 1e-3}
+
+
+def each(key, *values):
+    return [{key: value} for value in values]
+
+
 WITH_PENALTY = [
-    "--lambda 1 --lr 1e-3 --repeats auto",
-    "--lambda 1 --lr 2e-3 --repeats auto",
-    "--lambda 3 --lr 1e-3 --repeats auto",
-    "--lambda 1 --lr 1e-3 --repeats 1",
+    {"strength": 1, "repeats": 1},
+    *each("strength", 0.3, 3, 10),
+    *each("lr", 5e-4, 2e-3),
+    {"repeats": 4},
+    {"optimizer": "adam"},
 ]
-TRIALS = {
-    "--method builtin --exemplars 25": [
-        *WITH_PENALTY,
-        "--lambda 10 --lr 1e-3 --repeats auto",
+CHANGES = {
+    ("replay", "rwalk"): WITH_PENALTY,
+    ("replay", "builtin"): WITH_PENALTY,
+    ("replay", "vanilla"): [
+        *each("repeats", 2, 4, 8, 16),
+        *each("lr", 2.5e-4, 5e-4, 2e-3),
+        {"optimizer": "adam"},
     ],
-    "--method er-ace --exemplars 25": [
-        f"--lr {rate}" for rate in (1e-4, 2.5e-4, 5e-4, 1e-3, 2e-3)
+    ("replay", "er-ace"): [
+        *each("lr", 1e-3, 2.5e-4, 5e-4, 2e-3, 4e-3),
+        *({"optimizer": "adam", "lr": rate} for rate in (5e-4, 1e-3, 2e-3)),
     ],
-    "--method rwalk --exemplars 25": [
-        *WITH_PENALTY,
-        f"{WITH_PENALTY[0]} --fisher empirical",
-    ],
-    "--method vanilla --exemplars 25": [
-        *(f"--lr {rate} --repeats auto" for rate in (2.5e-4, 5e-4, 1e-3, 2e-3)),
-        "--lr 1e-3 --repeats 16",
-    ],
-    "--method rwalk --head multi": [
-        f"--lr 1e-3 --lambda {strength}" for strength in (3, 30)
-    ],
+    ("multi", "rwalk"): each("strength", 30, 10, 100),  # it has no rival here
 }
+
+
+def search(args, protocol, method):
+    """The best settings of a row, and the results of all its trials."""
+    row = f"run --validation --steps {TRIAL_STEPS} --method {method}"
+    row += " --exemplars 25" if protocol == "replay" else " --head multi"
+    best, best_accuracy, results = START, 0, []
+    for change in CHANGES[protocol, method]:
+        settings = {**best, **change}
+        (result,) = run(args, [f"{row} {as_flags(settings)}"])
+        results.append(result)
+        if result["average_accuracy"] > best_accuracy:
+            best, best_accuracy = settings, result["average_accuracy"]
+    return best, results
+
 
 if __name__ == "__main__":
     args = parse(__doc__, ["100"], "cifar100")
-    short = f"--steps {SHARED['steps'] // 3} --batch-size {SHARED['batch_size']}"
-    commands = [
-        f"run --validation {short} {row} {trial}"
-        for row, trials in TRIALS.items()
-        for trial in trials
-    ]
-    results = run(args, commands)
     path = TUNED / "cifar100.json"
-    tuned = json.loads(path.read_text())
-    tuned["all"].update(SHARED)
-    for result in sorted(results, key=lambda result: result["average_accuracy"]):
-        config = {**result["config"], "strength": result["config"]["lambda"]}
-        protocol = "replay" if config["exemplars"] else "multi"
-        tuned[protocol][config["method"]] = {  # the best of a row comes last
-            key: config[key]
-            for key in ("lr", "strength", "repeats", "fisher")
-            if config[key] is not None
-        }
+    tuned, trials = json.loads(path.read_text()), []
+    for protocol, method in CHANGES:
+        tuned[protocol][method], results = search(args, protocol, method)
+        trials += results
     path.write_text(json.dumps(tuned, indent=1) + "\n")
-    save(args, "tuning", results)
+    save(args, "tuning", trials)
