@@ -392,3 +392,14 @@ def test_a_rows_optimizer_trains_it_and_its_reference(tmp_path, monkeypatch, cap
     assert sorted(stored) == ["", "", "soap"]
     assert bench("run --optimizer soap", out) == 1
     assert "needs a model with convolutions" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "model, asked, expected",
+    [("cnn", None, "soap"), ("resnet18", None, None), ("resnet18", "soap", "soap")],
+)
+def test_the_recipes_optimizer_is_for_small_cnns(model, asked, expected):
+    options = dict(dataset="cifar100", data_sha256="", tasks=10, validation=False)
+    options.update(model=model, recipe="tuned", device="cpu", bf16=False)
+    config = recipes.make_config({**options, "optimizer": asked}, "pi", "multi", 0, 0)
+    assert config.optimizer == expected
