@@ -16,11 +16,12 @@ ROWS = {
     "digits": {UNSEEN: [TUNED]},
     "mnist": {"0 1 2 3 4": [PAPER], UNSEEN: [TUNED]},
     "cifar100": {
-        "0 1 2": [PAPER],
-        "10 11 12": [
+        "0": [PAPER],
+        "10": [
             "compare --methods rwalk vanilla builtin er-ace --exemplars 25",
             "run --head multi",
         ],
+        "10 11": ["run --exemplars 25 --steps 3000 --lr 1e-3 --lambda 2 --repeats 1"],
     },
 }
 

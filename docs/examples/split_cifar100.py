@@ -34,7 +34,7 @@ def make_strategy(steps):
         train_mb_size=64,
         eval_mb_size=256,
         plugins=[
-            rw.RWalkPlugin(1, delta_t=50),
+            rw.RWalkPlugin(2, delta_t=50),
             rw.ExemplarReplayPlugin(25),
             rw.LossMaskPlugin("single"),
             rw.InMemoryPlugin(augment=rw.random_shift_flip, steps=steps),

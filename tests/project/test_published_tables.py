@@ -19,6 +19,7 @@ GIVEN = [
     "device",
     "bf16",
 ]
+LONG_ROW = {"steps": 3000, "lr": 1e-3, "strength": 2, "repeats": 1}  # on CIFAR-100
 pytestmark = pytest.mark.parametrize("dataset", ["digits", "mnist", "cifar100"])
 
 
@@ -31,7 +32,10 @@ def runs(dataset):
 def test_each_run_has_its_recipes_settings(dataset):
     for config in (run["config"] for run in runs(dataset)):
         row = (config[key] for key in ("method", "head", "exemplars", "seed"))
-        assert make_config({k: config[k] for k in GIVEN}, *row).to_json() == config
+        options = {key: config[key] for key in GIVEN}
+        if config["steps"] == LONG_ROW["steps"]:
+            options.update(LONG_ROW)
+        assert make_config(options, *row).to_json() == config
 
 
 def test_the_table_shows_the_runs(dataset):
