@@ -1,4 +1,4 @@
-"""A dataset's table in both recipes, and the forgetting-intransigence plane of each.
+"""A dataset's table in both recipes, and their forgetting-intransigence planes.
 
 Result files go to results/runs, and those already there are reused.
 """
@@ -10,6 +10,7 @@ from rwalk_avalanche.results.names import METHODS
 
 PAPER = "compare --recipe paper"
 TUNED = f"compare --methods {' '.join(METHODS)}"
+ALONE = "run --no-intransigence"  # on CIFAR-100, a reference costs as much as its row
 # No setting was chosen on the seeds of a tuned row, nor had any earlier run used them.
 UNSEEN = "10 11 12 13 14"
 ROWS = {
@@ -18,10 +19,15 @@ ROWS = {
     "cifar100": {
         "0": [PAPER],
         "10": [
-            "compare --methods rwalk vanilla builtin er-ace --exemplars 25",
-            "run --head multi",
+            f"{ALONE} --exemplars 25 --method rwalk",
+            f"{ALONE} --exemplars 25 --method vanilla",
+            f"{ALONE} --exemplars 25 --method builtin",
+            f"{ALONE} --exemplars 25 --method er-ace --bf16",
+            f"{ALONE} --head multi",
         ],
-        "10 11": ["run --exemplars 25 --steps 3000 --lr 1e-3 --lambda 2 --repeats 1"],
+        "10 11": [
+            f"{ALONE} --exemplars 25 --steps 3000 --lr 1e-3 --lambda 2 --repeats 1"
+        ],
     },
 }
 
@@ -42,7 +48,8 @@ for rows in sections.values():
             for row in single
             if row.config["exemplars"] and row.config["method"] != "icarl-hb1"
         ]
-    if args.dataset != "digits" and config["model"] in ("mlp", "cnn"):
+    has_plane = args.dataset == "mnist" or config["recipe"] == "paper"
+    if has_plane and config["model"] in ("mlp", "cnn"):
         series = {name: row.runs for name, row in report.labelled(single).items()}
         name = f"plane_{config['recipe']}_{args.dataset}"
         report.save_figure(plot_plane(series), args.out, name)
