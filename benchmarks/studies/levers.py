@@ -17,6 +17,7 @@ TRIALS = {
         "--steps 1000",
         "--steps 1000 --lambda 3",
         "--steps 1000 --lr 2e-3",
+        "--steps 1000 --lr 5e-4",
     ],
 }
 args = parse(__doc__, seeds=["100"], dataset="cifar100")
