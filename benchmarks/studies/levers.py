@@ -11,12 +11,12 @@ TRIALS = {
         "--steps 1000 --batch-size 32",  # as many samples as the others
     ],
     "soap": [
-        "--steps 250",
-        "--steps 250 --lambda 3",
-        "--steps 500",
-        "--steps 1000",
-        "--steps 1000 --lambda 3",
-        "--steps 1000 --lr 2e-3",
+        "--steps 250 --bf16",
+        "--steps 250 --lambda 3 --bf16",
+        "--steps 500 --bf16",
+        "--steps 1000 --bf16",
+        "--steps 1000 --lambda 3 --bf16",
+        "--steps 1000 --lr 2e-3 --bf16",
         "--steps 1000 --lr 5e-4",
     ],
 }
