@@ -11,6 +11,7 @@ from rwalk_avalanche.results.names import METHODS
 PAPER = "compare --recipe paper"
 TUNED = f"compare --methods {' '.join(METHODS)}"
 ALONE = "run --no-intransigence"  # on CIFAR-100, a reference costs as much as its row
+LONG = f"{ALONE} --exemplars 25 --lr 1e-3 --lambda 2 --repeats 1"
 # No setting was chosen on the seeds of a tuned row, nor had any earlier run used them.
 UNSEEN = "10 11 12 13 14"
 ROWS = {
@@ -25,9 +26,8 @@ ROWS = {
             f"{ALONE} --exemplars 25 --method er-ace --bf16",
             f"{ALONE} --head multi",
         ],
-        "10 11": [
-            f"{ALONE} --exemplars 25 --steps 3000 --lr 1e-3 --lambda 2 --repeats 1"
-        ],
+        "10 11": [f"{LONG} --steps 3000"],
+        "12 13": [f"{LONG} --steps 5000"],
     },
 }
 

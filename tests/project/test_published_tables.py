@@ -19,7 +19,8 @@ GIVEN = [
     "device",
     "bf16",
 ]
-LONG_ROW = {"steps": 3000, "lr": 1e-3, "strength": 2, "repeats": 1}  # on CIFAR-100
+LONG_STEPS = [3000, 5000]  # two rows of CIFAR-100, which have these settings
+LONG_SETTINGS = {"lr": 1e-3, "strength": 2, "repeats": 1}
 pytestmark = pytest.mark.parametrize("dataset", ["digits", "mnist", "cifar100"])
 
 
@@ -33,8 +34,8 @@ def test_each_run_has_its_recipes_settings(dataset):
     for config in (run["config"] for run in runs(dataset)):
         row = (config[key] for key in ("method", "head", "exemplars", "seed"))
         options = {key: config[key] for key in GIVEN}
-        if config["steps"] == LONG_ROW["steps"]:
-            options.update(LONG_ROW)
+        if config["steps"] in LONG_STEPS:
+            options.update(LONG_SETTINGS, steps=config["steps"])
         assert make_config(options, *row).to_json() == config
 
 
