@@ -44,6 +44,9 @@ TRIALS = {
     "Slow Fisher average": Schedule(alpha=0.1),
     "Smaller shifts": Schedule(shift_pixels=2),
     "Dropout ends early": Schedule(share_with_dropout=0.6),
+    "Both, with a larger λ": Schedule(
+        second_lambda=2, last_lambda=2, shift_pixels=2, share_with_dropout=0.6
+    ),
 }
 
 
