@@ -1,4 +1,4 @@
-"""Validation runs of RWalk-S on CIFAR-100, with changes that rwalk-bench cannot make.
+"""Validation runs of RWalk-S on CIFAR-100, with schedules and related settings.
 
 A plugin sets what varies as the network trains. All trials start from the same weights
 and have the same number of steps in total.
@@ -99,12 +99,12 @@ def make_strategy(schedule, device):
     )
 
 
-def run_trials(args, names):
+def run_trials(args):
     data = load_data(args.dataset, args.data_root)
     options = {"recipe": "tuned", "validation": True, "device": "cpu", "bf16": False}
     options.update(data.options(TASKS, "cnn"))
     return rw.compare(
-        {name: partial(make_strategy, TRIALS[name], args.device) for name in names},
+        {name: partial(make_strategy, TRIALS[name], args.device) for name in TRIALS},
         make_benchmark(data, make_config(options, "rwalk", "single", 25, 0)),
         seeds=map(int, args.seeds),
         head="single",
@@ -129,7 +129,7 @@ def as_line(result):
 
 if __name__ == "__main__":
     args = parse(__doc__, seeds=["100"], dataset="cifar100")
-    results = run_trials(args, TRIALS)
+    results = run_trials(args)
     if results.failures:
         raise SystemExit("\n".join(results.failures))
     save_lines(args, f"schedules_{args.dataset}", list(map(as_line, results)))
