@@ -13,6 +13,7 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/black --check --quiet .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 docs: .venv/installed
 	$(BIN)/pip install --quiet --editable ".[docs]"

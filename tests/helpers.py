@@ -118,6 +118,16 @@ def on(**callbacks):
     return type("On", (SupervisedPlugin,), methods)()
 
 
+class Saving(SupervisedPlugin):
+    """Calls ``save(strategy)`` after each experience. A stored strategy names it."""
+
+    save = None  # set on the class, so that it is no part of a pickle
+
+    def after_training_exp(self, strategy, **kwargs):
+        if Saving.save:
+            Saving.save(strategy)
+
+
 def at_step(number, action):
     """Does ``action(strategy)`` on its call with this number, counting from 0."""
     calls = iter(range(10**9))

@@ -6,7 +6,12 @@ import torch
 
 from benchmarks.speed.timing import naive, parser, random_stream, save, seconds
 from rwalk_avalanche.bench.models import build_model
-from rwalk_avalanche.plugins.fisher_pass import fisher_of_task
+from rwalk_avalanche.core.fisher import diagonal_fisher
+from rwalk_avalanche.plugins.strategy_samples import samples_of_task
+
+
+def ours(strategy, exact):
+    diagonal_fisher(samples_of_task(strategy, 500, seed=0), exact=exact)
 
 
 def loop(strategy, exact):
@@ -28,11 +33,11 @@ figures = {}
 for kind, exact in {"empirical": False, "exact": True}.items():
     rounds = [
         (
-            seconds(fisher_of_task, strategy, exact, 500, 0),
+            seconds(ours, strategy, exact),
             seconds(loop, strategy, exact),
         )
         for _ in range(3)
     ]
-    ours, slow = map(statistics.median, zip(*rounds))
-    figures[kind] = {"ours_s": ours, "loop_s": slow, "speed_up": slow / ours}
+    quick, slow = map(statistics.median, zip(*rounds))
+    figures[kind] = {"ours_s": quick, "loop_s": slow, "speed_up": slow / quick}
 save(args.out, "fisher_time", figures)

@@ -193,8 +193,9 @@ def run(args, rows, split):
         if joint:
             streams = {name: [sum(data[1:], data[0])] for name, data in streams.items()}
         methods = {
-            name: partial(
-                make, args.encoder, args.device, train[0], bf16=args.bf16, **settings
+            name: rw.Method(
+                partial(make, device=args.device, first_task=train[0]),
+                {"encoder": args.encoder, "bf16": args.bf16, **settings},
             )
             for name, settings in rows.items()
             if name.startswith("Joint") == joint
@@ -208,6 +209,7 @@ def run(args, rows, split):
                 stream=split,
                 dataset="CLINC150",
                 out=args.out,
+                resume=True,
                 jobs=args.jobs,
             )
             print(found)

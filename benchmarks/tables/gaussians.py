@@ -35,7 +35,7 @@ if __name__ == "__main__":
         "Exemplars of the same bytes": partial(make, EXEMPLARS),
     }
     options = dict(seeds=[*map(int, args.seeds)], jobs=args.jobs, dataset="Split MNIST")
-    options.update(out=args.out / "runs/gaussians", head="single")
+    options.update(out=args.out / "runs/gaussians", head="single", resume=True)
     results = rw.compare(methods, benchmark, **options)
     joint = SplitMNIST(1, shuffle=False, dataset_root=args.data_root.expanduser())
     results += rw.compare({"Joint training": make}, joint, **options)

@@ -6,12 +6,14 @@ trains, a conductor stands first in that list, and rearranges the rest for each 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import wraps
 from types import SimpleNamespace
-from typing import Any, Callable, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 from avalanche.core import SupervisedPlugin
 
+from .._stored.paths import Relay
 from .strategies import Strategy
 
 Callback = TypeVar("Callback", bound=Callable[..., None])
@@ -28,14 +30,14 @@ def runs_last(callback: Callback) -> Callback:
 
 
 def _placed(callback: Callback, place: int) -> Callback:
-    event = callback.__name__
+    if callback.__name__ != "before_training_exp":
+        vars(callback)["place"] = place
+        return callback
 
     @wraps(callback)
     def noted(self: Any, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
-        if event == "before_training_exp":  # a strategy may skip the event before it
-            _add_conductor(strategy)
+        _add_conductor(strategy)  # a strategy may skip the event before this one
         callback(self, strategy, *args, **kwargs)
-        self._latest_event = event
 
     vars(noted)["place"] = place
     return cast(Callback, noted)
@@ -44,20 +46,16 @@ def _placed(callback: Callback, place: int) -> Callback:
 class OrderFreePlugin(SupervisedPlugin):
     """A plugin whose result does not depend on its place in ``strategy.plugins``.
 
-    An override of a marked callback runs in that callback's place. If it does not call
-    ``super()``, the marked callback runs right after it.
+    An override of a marked callback runs in that callback's place.
     """
 
-    _marked: ClassVar[dict[str, Any]] = {}
-    _latest_event = ""
+    _places: ClassVar[dict[str, int]] = {}  # by event
     in_trials = True  # a copy of it takes part in trial trainings
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**{"supports_distributed": True, **kwargs})
-        own = {
-            k: v for k, v in vars(cls).items() if callable(v) and hasattr(v, "place")
-        }
-        cls._marked = {**cls._marked, **own}
+        marked = (v for v in vars(cls).values() if callable(v) and hasattr(v, "place"))
+        cls._places = {**cls._places, **{own.__name__: own.place for own in marked}}
 
     def before_train_dataset_adaptation(
         self, strategy: Strategy, *args: Any, **kwargs: Any
@@ -71,11 +69,12 @@ class OrderFreePlugin(SupervisedPlugin):
 def _add_conductor(strategy: Strategy) -> None:
     if not strategy.plugins or not isinstance(strategy.plugins[0], _Conductor):
         # A new list, because Avalanche is iterating over the old one.
-        strategy.plugins = [_Conductor(), *_without_conductor(strategy)]
+        strategy.plugins = [_Conductor(), *listed_plugins(strategy)]
 
 
-def _without_conductor(strategy: Strategy) -> list[Any]:
-    return [plugin for plugin in strategy.plugins if not isinstance(plugin, _Conductor)]
+def listed_plugins(strategy: Strategy) -> list[Any]:
+    """``strategy.plugins``, without those that only put the others in order."""
+    return [p for p in strategy.plugins if not isinstance(p, (_Conductor, Relay))]
 
 
 def _conducting(event: str) -> Callable[..., None]:
@@ -101,6 +100,7 @@ class _Conductor:
         self._orders: dict[str, tuple[list[Any], list[Any]]] = {}  # as listed, as run
 
     def __reduce__(self) -> Any:
+        """Pickles of 0.2.0 name this class, so it keeps its name and module."""
         return _Conductor, ()
 
     before_training_exp = _conducting("before_training_exp")
@@ -117,37 +117,25 @@ class _Conductor:
 
 
 def _in_order(plugins: list[Any], event: str) -> list[Any]:
-    def marked(plugin: Any) -> Any:
+    def place(plugin: Any) -> int:
         return (
-            plugin._marked.get(event) if isinstance(plugin, OrderFreePlugin) else None
+            plugin._places.get(event, 0) if isinstance(plugin, OrderFreePlugin) else 0
         )
 
-    order, does_nothing = [], getattr(SupervisedPlugin, event)
-    for plugin in sorted(plugins, key=lambda p: getattr(marked(p), "place", 0)):
-        if getattr(getattr(plugin, event, None), "__func__", None) is does_nothing:
-            continue
-        callback = marked(plugin)
-        overridden = callback and getattr(type(plugin), event) is not callback
-        order.append(_completing(plugin, event, callback) if overridden else plugin)
+    does_nothing = getattr(SupervisedPlugin, event)
+    order = [
+        plugin
+        for plugin in sorted(plugins, key=place)
+        if getattr(getattr(plugin, event, None), "__func__", None) is not does_nothing
+    ]
     if event == "after_training_exp":
-        order.append(SimpleNamespace(after_training_exp=_end_experience))
+        order.append(SimpleNamespace(after_training_exp=end_experience))
     return order
 
 
-def _completing(plugin: OrderFreePlugin, event: str, callback: Any) -> Any:
-    """Runs the plugin's override, and then ``callback`` if the override has not."""
-
-    def run(strategy: Strategy, **kwargs: Any) -> None:
-        plugin._latest_event = ""
-        getattr(plugin, event)(strategy, **kwargs)
-        if not plugin._latest_event:
-            callback(plugin, strategy, **kwargs)
-
-    return SimpleNamespace(**{event: run})
-
-
-def _end_experience(strategy: Strategy, **kwargs: Any) -> None:
-    strategy.plugins = _without_conductor(strategy)
+def end_experience(strategy: Strategy, **kwargs: Any) -> None:
+    """Let the plugins clear up."""
+    strategy.plugins = listed_plugins(strategy)
     for plugin in strategy.plugins:
         if isinstance(plugin, OrderFreePlugin):
             plugin._experience_ended(strategy)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import warnings
-from copy import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from avalanche import checkpointing
 
 from .._atomic import atomic_write
+from .callback_order import listed_plugins
 from .strategies import Strategy
 
 
@@ -32,13 +34,14 @@ def save_checkpoint(strategy: Strategy, path: str | os.PathLike[str]) -> None:
             strategy.train(experience)
             save_checkpoint(strategy, "strategy.pt")
     """
-    if strategy.device.type != "cpu":
-        strategy = copy(strategy)
-        strategy._device_random_state = _DeviceRandomState(strategy.device)
     before = dill.settings["byref"]
     dill.settings["byref"] = True  # dill cannot pickle torch's optimizers by value
     try:
-        with atomic_write(Path(path)) as file, warnings.catch_warnings():
+        with (
+            _between_experiences(strategy),
+            atomic_write(Path(path)) as file,
+            warnings.catch_warnings(),
+        ):
             # torch.optim hides its submodules from dill's check, but not from pickle.
             warnings.filterwarnings(
                 "ignore", "Cannot locate reference to .*torch.optim"
@@ -46,6 +49,21 @@ def save_checkpoint(strategy: Strategy, path: str | os.PathLike[str]) -> None:
             checkpointing.save_checkpoint(strategy, file)
     finally:
         dill.settings["byref"] = before
+
+
+@contextmanager
+def _between_experiences(strategy: Strategy) -> Iterator[None]:
+    """Takes out what training sets up anew, in case this is inside a callback."""
+    before = dict(vars(strategy))
+    strategy.plugins = listed_plugins(strategy)
+    strategy.adapted_dataset, strategy.dataloader = None, []
+    if strategy.device.type != "cpu":
+        strategy._device_random_state = _DeviceRandomState(strategy.device)
+    try:
+        yield
+    finally:
+        vars(strategy).clear()
+        vars(strategy).update(before)
 
 
 class _DeviceRandomState:

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from copy import copy
-from typing import Any, Iterator, NamedTuple, Tuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.benchmarks.utils.data import _FlatDataWithTransform
-from avalanche.benchmarks.utils.flat_data import ConstantSequence, FlatData
+from avalanche.benchmarks.utils.flat_data import FlatData
 from avalanche.benchmarks.utils.transform_groups import DefaultTransformGroups, identity
 from torch.utils.data import ConcatDataset, Subset
 from torchvision.datasets import VisionDataset
 from torchvision.datasets.vision import StandardTransform
 
+from ..core.checksums import same_checksum, sample_checksum
 from ..core.no_trace import own_randomness
-from ..core.samples import same_signature, signature
 
-Transforms = Tuple[str, Any]  # a keyword of AvalancheDataset, and its transform groups
+Transforms = tuple[str, Any]  # a keyword of AvalancheDataset, and its transform groups
 _KEYWORDS = ("frozen_transform_groups", "transform_groups")  # in the order applied
 
 
@@ -60,16 +61,36 @@ def attributes_of(data: AvalancheDataset) -> dict[str, Any]:
     return getattr(data, "_data_attributes", {})
 
 
-def attribute_values(attribute: Any) -> list[Any]:
-    """``list(attribute)``, many times faster."""
+def attribute_places(attribute: Any) -> list[tuple[Any, int]]:
+    """For each sample, the sequence that has its value, and the index there."""
     everything = np.arange(len(attribute))
-    values: list[Any] = [None] * len(attribute)
+    found: list[Any] = [None] * len(attribute)
     whole = Segment(getattr(attribute, "_data", attribute), everything, everything, [])
     for source, indices, places, _ in _split(whole, FlatData):
-        constant = [source[0]] if isinstance(source, ConstantSequence) else None
         for index, place in zip(indices.tolist(), places.tolist()):
-            values[place] = constant[0] if constant else source[index]
-    return values
+            found[place] = source, index
+    return found
+
+
+def attribute_values(attribute: Any) -> list[Any]:
+    """``list(attribute)``, many times faster."""
+    return [source[index] for source, index in attribute_places(attribute)]
+
+
+def task_labels(data: Any) -> list[int]:
+    """Each sample's task label, or zeros if the dataset has none."""
+    if not hasattr(data, "targets_task_labels"):
+        return [0] * len(data)
+    return [int(task) for task in attribute_values(data.targets_task_labels)]
+
+
+class JoinableValues(FlatData):
+    """An attribute's values. Avalanche's own cannot be followed by a constant one."""
+
+    def concat(self, other: Any) -> Any:
+        return super().concat(
+            other if isinstance(other, FlatData) else FlatData([other])
+        )
 
 
 def untransformed(data: Any, index: int) -> tuple[Any, list[Transforms]]:
@@ -111,14 +132,16 @@ def _under_torchvision_transform(data: Any, index: int) -> tuple[Any, list[Trans
         identity, getattr(data, "target_transform", None)
     )
     with own_randomness(seed=0):
-        expected = signature(data[index])
+        expected = sample_checksum(data[index])
     try:
         with own_randomness(seed=0):
             first, *rest = bare[index]
-            same = same_signature(signature([data.transform(first), *rest]), expected)
+            same = same_checksum(
+                sample_checksum([data.transform(first), *rest]), expected
+            )
         # A transform with a generator of its own never repeats itself.
         with own_randomness(seed=0):
-            same = same or not same_signature(signature(data[index]), expected)
+            same = same or not same_checksum(sample_checksum(data[index]), expected)
     except (TypeError, AttributeError, ValueError):  # it needs the transformed input
         same = False
     return (bare[index], [_always(data.transform)]) if same else (data[index], [])

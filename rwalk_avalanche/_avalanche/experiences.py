@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from copy import copy
-from typing import TYPE_CHECKING, Any, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from avalanche.benchmarks.scenarios.dataset_scenario import DatasetExperience
 from avalanche.benchmarks.scenarios.online import OnlineCLExperience
@@ -59,21 +60,21 @@ def task_key(experience: Experience) -> list[int]:
     return [task._current_experience, len(task.dataset)]  # None outside a stream
 
 
-def ends_task(experience: Experience, parts_done: int) -> bool:
-    """Whether the task is over, once ``parts_done`` of its parts have trained.
+def ends_task(experience: Experience, chunks_seen: int) -> bool:
+    """Whether the task is over, once ``chunks_seen`` of its parts have trained.
 
     The count is needed because Avalanche does not set ``is_last_subexp`` when the
     parts divide a task evenly.
     """
     if not is_part_of_task(experience):
         return True
-    return experience.is_last_subexp or parts_done == experience.sub_stream_length
+    return experience.is_last_subexp or chunks_seen == experience.sub_stream_length
 
 
-def count_part(experience: Experience, parts_done: int) -> int:
-    """``parts_done``, including the experience that starts now."""
+def count_chunk(experience: Experience, chunks_seen: int) -> int:
+    """``chunks_seen``, including the experience that starts now."""
     continues = is_part_of_task(experience) and not experience.is_first_subexp
-    return parts_done + 1 if continues else 1
+    return chunks_seen + 1 if continues else 1
 
 
 def stream_length(stream: Any) -> int:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from copy import copy, deepcopy
 from itertools import chain, islice, repeat
-from typing import Any, Iterable, Iterator
+from typing import Any
 
 import torch
 from avalanche.benchmarks.utils.data_loader import (
@@ -18,9 +21,11 @@ from torch.utils.data import (
     DistributedSampler,
     RandomSampler,
     SequentialSampler,
+    WeightedRandomSampler,
     default_collate,
 )
 
+from ..core.no_trace import own_randomness
 from .strategies import Strategy, overrides
 
 # The template's make_train_dataloader passes all of these, as nobody does by hand.
@@ -41,23 +46,9 @@ def use_plain_loader(strategy: Strategy) -> None:
     )
 
 
-def task_sampling_rates(loader: Any) -> dict[int, float]:
-    """How often a sample of each task is drawn, if the loader balances tasks."""
-    if (
-        type(loader) is not TaskBalancedDataLoader
-        or not loader.oversample_small_datasets
-    ):
-        return {}
-    return {
-        int(data.targets_task_labels[0]): size * len(loader) / len(data)
-        for data, size in zip(loader.datasets, loader.batch_sizes)
-    }
-
-
 def collate_of(loader: Any) -> Any:
     """The function that makes this loader's batches, or None if it is the default."""
-    options = getattr(loader, "loader_kwargs", {})
-    collate = options.get("collate_fn", getattr(loader, "collate_fn", None))
+    collate = loader_option(loader, "collate_fn")
     return None if collate is default_collate else collate
 
 
@@ -120,6 +111,40 @@ def epoch_of_indices(loader: Any) -> Iterable[list[int]]:
     return sampler
 
 
+def loader_option(loader: Any, name: str) -> Any:
+    """An argument of ``DataLoader``, also for Avalanche's loaders, or None."""
+    return getattr(loader, "loader_kwargs", {}).get(name, getattr(loader, name, None))
+
+
+@contextmanager
+def generator_restored(loader: Any) -> Iterator[None]:
+    """Epochs inside the block do not change the loader's later shuffles."""
+    generator = loader_option(loader, "generator")
+    state = generator and generator.get_state()
+    try:
+        yield
+    finally:
+        if generator:
+            generator.set_state(state)
+
+
+def draws_in_an_epoch(loader: Any) -> list[float]:
+    """How often an epoch gives each sample of :func:`datasets_behind`."""
+    sampler = getattr(loader, "sampler", None)
+    if type(sampler) is WeightedRandomSampler and sampler.replacement:
+        return (sampler.weights * len(sampler) / sampler.weights.sum()).tolist()
+    if isinstance(loader, DataLoader):  # a copy, since a sampler may have a state
+        memo = {id(loader.dataset): loader.dataset}
+        loader = copy(loader)
+        vars(loader)["batch_sampler"] = deepcopy(loader.batch_sampler, memo)
+    draws = [0.0] * sum(map(len, datasets_behind(loader) or ()))
+    with own_randomness(), generator_restored(loader):
+        for batch in islice(epoch_of_indices(loader), len(loader)):
+            for index in batch:
+                draws[index] += 1
+    return draws
+
+
 def serves_only(loader: Any, data: Any) -> bool:
     """Whether the loader gives ``data`` with no sampling that anyone asked for."""
     if is_stock_balanced(loader):
@@ -130,11 +155,48 @@ def serves_only(loader: Any, data: Any) -> bool:
     return type(loader) is SingleDatasetDataLoader and loader.datasets[0] is data
 
 
-class Cycled:
+class StandIn:
+    """Gives batches in place of a loader, whose attributes it has."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+
+def behind_stand_ins(loader: Any) -> Any:
+    """The loader that the strategy, or another plugin, made."""
+    return behind_stand_ins(loader._loader) if isinstance(loader, StandIn) else loader
+
+
+class Served(StandIn):
+    """Reads the batches in its own way.
+
+    :param order: the indices of each batch. By default the loader chooses them.
+    """
+
+    def __init__(
+        self, loader: Any, read: Callable[[Any], Any], order: Any = None
+    ) -> None:
+        super().__init__(loader)
+        self._read, self._order = read, order
+
+    def __len__(self) -> int:
+        return len(self._loader if self._order is None else self._order)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._read, self._order or epoch_of_indices(self._loader))
+
+
+class Cycled(StandIn):
     """A fixed number of batches, from as many epochs of a loader as that takes."""
 
     def __init__(self, loader: Iterable[Any], steps: int) -> None:
-        self._loader, self._steps = loader, steps
+        super().__init__(loader)
+        self._steps = steps
 
     def __len__(self) -> int:
         return self._steps

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import torch
 from avalanche.distributed import DistributedHelper
-from avalanche.models import DynamicModule, MultiTaskModule
+from avalanche.models import DynamicModule, MultiTaskModule, avalanche_forward
 from avalanche.training.templates import SupervisedTemplate
 from torch import nn
 
+from ..core import ranks
+from ..core.labels import Heads
+from ..core.no_trace import own_randomness
 from ..core.parameters import unwrap
 
 if TYPE_CHECKING:
@@ -38,6 +43,14 @@ def device_of(strategy: Strategy) -> torch.device:
     return next(strategy.model.parameters()).device
 
 
+def buffers_of(strategy: Strategy) -> list[Any]:
+    """The stored samples of the strategy and its plugins, a dataset for each policy."""
+    policies = (
+        getattr(own, "storage_policy", None) for own in (strategy, *strategy.plugins)
+    )
+    return [policy.buffer for policy in policies if policy is not None]
+
+
 def criterion_of(strategy: Strategy) -> Any:
     """The criterion that the user gave, even while a plugin stands in for it."""
     criterion = installed_criterion(strategy)
@@ -61,9 +74,59 @@ def overrides(strategy: Strategy, method: str) -> bool:
     return own is not None and getattr(own, "__func__", own) is not stock
 
 
-def is_stopping(strategy: Strategy) -> bool:
-    """Whether ``stop_training`` has been called."""
-    return strategy._stop_training
+@contextmanager
+def restored_afterwards(strategy: Strategy) -> Iterator[None]:
+    """Lets the block set the strategy's model, batch, output and criterion."""
+    names = "model", "mbatch", "mb_output", "_criterion"
+    before = {name: vars(strategy)[name] for name in names if name in vars(strategy)}
+    try:
+        with own_randomness():
+            yield
+    finally:
+        for name in names:
+            vars(strategy).pop(name, None)
+        vars(strategy).update(before)
+
+
+def set_batch(strategy: Strategy, batch: Any) -> Any:
+    """Make this ``strategy.mbatch``, on the device, and return it."""
+    strategy.mbatch = batch
+    if hasattr(strategy, "_unpack_minibatch"):
+        strategy._unpack_minibatch()
+    else:
+        strategy.mbatch = [part.to(device_of(strategy)) for part in batch]
+    return strategy.mbatch
+
+
+def has_stock_batches(strategy: Strategy) -> bool:
+    """Whether the strategy takes its targets, unchanged, from a batch's second part."""
+    stock = SupervisedTemplate.mb_y
+    has_own_targets = getattr(type(strategy), "mb_y", stock) is not stock
+    return not has_own_targets and not overrides(strategy, "_unpack_minibatch")
+
+
+def targets_of_batch(strategy: Strategy) -> Any:
+    """The targets of ``strategy.mbatch``."""
+    return strategy.mb_y if hasattr(type(strategy), "mb_y") else strategy.mbatch[1]
+
+
+def heads_of_batch(strategy: Strategy) -> Heads:
+    """The task labels of ``strategy.mbatch``, or 0 for a model with one head."""
+    if not is_multi_task(strategy.model):
+        return 0
+    has_own = hasattr(type(strategy), "mb_task_id")
+    return strategy.mb_task_id if has_own else strategy.mbatch[-1]
+
+
+def run_model(strategy: Strategy) -> Any:
+    """The output for ``strategy.mbatch``, through a custom ``forward`` if there is one.
+
+    The stock ``forward`` is passed over: between experiences it omits task labels.
+    """
+    if overrides(strategy, "forward"):
+        return strategy.forward()
+    x = strategy.mb_x if hasattr(type(strategy), "mb_x") else strategy.mbatch[0]
+    return avalanche_forward(strategy.model, x, heads_of_batch(strategy))
 
 
 def from_main_process(indices: Sequence[int]) -> list[int]:
@@ -77,7 +140,4 @@ def from_main_process(indices: Sequence[int]) -> list[int]:
 
 def from_all_ranks(value: Any) -> list[Any]:
     """Each rank's ``value``."""
-    values = [value] * DistributedHelper.world_size
-    if DistributedHelper.is_distributed:
-        torch.distributed.all_gather_object(values, value)
-    return values
+    return ranks.gather(value) if DistributedHelper.is_distributed else [value]

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from copy import copy, deepcopy
 from statistics import fmean
-from typing import Any, Callable, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from avalanche.logging import BaseLogger
 from avalanche.training.plugins import EarlyStoppingPlugin, EvaluationPlugin
 from avalanche.training.templates.base_sgd import PeriodicEval
-from torch import nn
 
 from ..core.no_trace import own_randomness
-from .loaders import Cycled
+from .callback_order import end_experience
+from .loaders import Cycled, generator_restored
 from .strategies import Strategy, device_of, from_all_ranks
 
 _OBSERVERS = (EvaluationPlugin, PeriodicEval, EarlyStoppingPlugin, BaseLogger)
@@ -26,7 +27,7 @@ class Trial(NamedTuple):
 
     first: float  # at the first step
     final: float  # over the last third of the steps
-    model: nn.Module
+    strategy: Strategy
 
 
 def trial_steps(strategy: Strategy, share: float) -> int:
@@ -76,22 +77,17 @@ def run_trial(
     values: list[Any] = []
     trial.plugins.append(_Measuring(lambda: values.append(measure(trial))))
     trial.dataloader = Cycled(strategy.dataloader, steps)
-    options = getattr(strategy.dataloader, "loader_kwargs", {})
-    generator = options.get(
-        "generator", getattr(strategy.dataloader, "generator", None)
-    )
-    state = generator and generator.get_state()
-    try:
-        with own_randomness(device=device_of(strategy)), torch.enable_grad():
+    own_draws = own_randomness(device=device_of(strategy))
+    with own_draws, generator_restored(strategy.dataloader), torch.enable_grad():
+        try:
             trial._before_training_epoch()
             trial.training_epoch()
-    finally:
-        if generator:
-            generator.set_state(state)
+        finally:
+            end_experience(trial)
     numbers = [float(value) for value in values] or [float("nan")]
     own = numbers[0], fmean(numbers[-max(1, len(numbers) // 3) :])
     first, final = map(fmean, zip(*from_all_ranks(own)))
-    return Trial(first, final, trial.model)
+    return Trial(first, final, trial)
 
 
 class _Measuring:

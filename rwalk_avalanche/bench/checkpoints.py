@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import pickle
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any
 
 import torch
 
 from .._atomic import atomic_write
-from ..core.checks import check_stamp, stamp
+from .._stored.states import format_header, upgraded
 
 _KIND = "rwalk-bench checkpoint"
 _DAMAGE = (
@@ -28,7 +29,13 @@ def save(path: Path, parts: Sequence[Any], done: int, seconds: float) -> None:
     states = [part.state_dict() for part in parts]
     with atomic_write(path) as file:
         torch.save(
-            {**stamp(_KIND), "done": done, "seconds": seconds, "states": states}, file
+            {
+                **format_header(_KIND),
+                "done": done,
+                "seconds": seconds,
+                "states": states,
+            },
+            file,
         )
 
 
@@ -41,7 +48,7 @@ def resume(path: Path, parts: Sequence[Any]) -> tuple[int, float]:
             if damaged := archive.testzip():
                 raise ValueError(f"{damaged} fails its checksum")
         saved = torch.load(path, map_location="cpu", weights_only=True)
-        check_stamp(saved, _KIND)
+        saved = upgraded(saved, _KIND)
     except _DAMAGE as error:
         cause = str(error).split("\n")[0]
         raise ValueError(f"delete the unreadable checkpoint {path} ({cause})") from None

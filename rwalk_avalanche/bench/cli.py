@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 import warnings
 from argparse import Namespace
-from typing import TYPE_CHECKING, Any, Sequence, TextIO
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TextIO
 
 from .arguments import make_parser
 

@@ -2,47 +2,37 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import time
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from functools import partial
-from numbers import Real
 from pathlib import Path
-from typing import Any, Callable, Iterable, Mapping
-
-import torch
-from avalanche.training.templates import SupervisedTemplate
+from typing import Any
 
 from .. import reference_accuracies, rwalk_metrics
 from ..core.checks import check_choice, check_count
 from ..core.no_trace import seeded
 from ..results.collection import Results
-from ..results.files import file_stem, run_name
-from .identity import digest
+from ..results.files import file_stem, run_name, with_settings
+from .data_digest import digest_of_streams
+from .method import MakeStrategy, Method, as_method, new_strategy
+from .shipping import Shipped
 from .store import Store
-from .sweep import Reference, Row, Training, sweep
+from .sweep import PlannedRun, Reference, Training, sweep
+from .task_loop import train_tasks
 from .workers import Progress, one_line
-
-MakeStrategy = Callable[[], SupervisedTemplate]
-
-# The attributes of plugins that tables show, and what they call each.
-_PLUGIN_SETTINGS = {
-    "ewc_lambda": "lambda",
-    "si_lambda": "lambda",
-    "steps": "steps",
-    "mem_size": "memory",
-    "per_class": "exemplars",
-}
 
 
 def compare(
-    methods: Mapping[str, MakeStrategy],
+    methods: Mapping[str, MakeStrategy | Method],
     benchmark: Any,
     *,
     seeds: Iterable[int] = (0,),
     head: str | None = None,
-    reference: MakeStrategy | None = None,
+    reference: MakeStrategy | Method | None = None,
     out: str | os.PathLike[str] = "results",
+    resume: bool = False,
     jobs: int = 1,
     dataset: str | None = None,
     stream: str = "test",
@@ -51,17 +41,20 @@ def compare(
 ) -> Results:
     """Train each method with each seed, evaluating after every task.
 
-    Each run gets a result file in ``out``. A run whose code, settings, data and seed
-    are those of a stored one is not trained again. A run that fails is named in the
-    table, and the others go on.
+    Each run gets a result file in ``out``. A stored run of the same name, declared
+    settings, seed and data moves to ``out/earlier``, unless it is resumed. A run that
+    fails is named in the table, and the others go on.
 
-    :param methods: by name, functions that return a new strategy with a new model.
+    :param methods: by name, functions that return a new strategy with a new model, or
+        a :class:`Method` of such a function and its settings.
     :param benchmark: an Avalanche benchmark, or a function from the seed to one.
     :param seeds: each seeds Python, NumPy and torch before its strategy is made.
     :param head: as for :func:`rwalk_metrics`. It changes no method's training.
     :param reference: returns a strategy for the joint model that intransigence needs.
         It is trained once for each seed.
     :param out: the folder of result files.
+    :param resume: reuse stored runs, and train only the others. Your code is not
+        looked at: after changing it, leave this out, or change the name or settings.
     :param jobs: the number of runs at a time.
     :param dataset: the benchmark's name in tables.
     :param stream: the name of the stream to evaluate on.
@@ -79,42 +72,55 @@ def compare(
     seeds = list(dict.fromkeys(check_count("a seed", seed) for seed in seeds))
     if not seeds or not isinstance(methods, Mapping) or not methods:
         raise ValueError("compare needs a seed, and a mapping from names to functions")
-    for name, make in [*methods.items(), ("reference", reference or dict)]:
-        if not isinstance(name, str) or not callable(make):
-            raise ValueError(
-                f"{name!r} must name a function that returns a new strategy"
-            )
+    declared = {name: as_method(name, method) for name, method in methods.items()}
+    joint = None if reference is None else as_method("reference", reference)
     check_choice("head", head, (None, "single", "multi"))
     check_count("jobs", jobs, low=1)
     store, options = Store(Path(out)), dict(train_options or {})
     data_by_seed, shared = _describe_benchmark(benchmark, seeds, stream)
     shared.update({"dataset": dataset or "benchmark", "head": head})
-    joint = reference and {**shared, "method": "joint", **_describe(reference, {})}
+    tasks, ship = shared["tasks"], partial(Shipped, to_workers=jobs > 1)
+    shipped_benchmark = ship(benchmark)
+    shipped_joint = joint and ship(joint)
 
-    settings, failures = {}, []
-    for name, make in methods.items():
+    shipped, failures = {}, []
+    for name, method in declared.items():
         try:
-            settings[name] = {**shared, "method": name, **_describe(make, options)}
-        except Exception as error:  # one failed method must not cost the others
+            shipped[name] = ship((method, options))
+        except ValueError as error:  # one failed method must not cost the others
             failures.append(f"{name} failed: {one_line(error)}")
-    rows = []
-    for seed in seeds:
-        task = benchmark, seed, head, stream
+    runs = []
+    for seed, data in data_by_seed.items():
+        setting = shipped_benchmark, seed, head, stream
         joint_models = None
-        if joint and reference:
-            config = {**joint, "seed": seed}
-            run = partial(_train_reference, reference, *task)
-            stem = file_stem(config, data_by_seed[seed])
-            joint_models = Reference(stem, config, shared["tasks"], True, run)
-        for name, own in settings.items():
-            config = {**own, "seed": seed}
-            stem = file_stem(config, data_by_seed[seed])
-            train = partial(_train, methods[name], *task, options)
-            training = Training(stem, shared["tasks"], train)
-            rows.append(Row(stem, run_name(name, head), config, training, joint_models))
-    results = sweep(rows, store, jobs, "task", progress)
+        if joint and shipped_joint:
+            config = {**shared, "method": "joint", "seed": seed, "data_sha256": data}
+            config = with_settings(config, joint.settings)
+            run = partial(_train_reference, shipped_joint, *setting)
+            joint_models = Reference(file_stem(config), config, tasks, True, run)
+        for name, own in shipped.items():
+            config = {**shared, "method": name, "seed": seed, **_describe(options)}
+            config = with_settings(config, declared[name].settings)
+            stem = file_stem(config)
+            training = Training(stem, tasks, partial(_train, own, *setting), name)
+            runs.append(
+                PlannedRun(
+                    stem, run_name(name, head), config, training, joint_models, data
+                )
+            )
+    results = sweep(runs, store, jobs, resume=resume, unit="task", progress=progress)
     results.failures[:0] = failures
     return results
+
+
+def _describe(options: Mapping[str, Any]) -> dict[str, str]:
+    """``train_options`` as one setting. What is not a plain value counts by its key."""
+    plain = (bool, int, float, str, type(None))
+    listed = (
+        f"{key}={value}" if isinstance(value, plain) else key
+        for key, value in sorted(options.items())
+    )
+    return {"train_options": ", ".join(listed)} if options else {}
 
 
 def _benchmark_for(benchmark: Any, seed: int) -> Any:
@@ -135,114 +141,63 @@ def _describe_benchmark(
         if "train" not in streams:
             raise ValueError(f"the benchmark has no train stream: {made!r}")
         check_choice("stream", stream, streams)
-        train, test = ([e.dataset for e in streams[name]] for name in ("train", stream))
+        train, test = list(streams["train"]), list(streams[stream])
         if len(test) < len(train):
             raise ValueError(
                 f"each of the {len(train)} tasks needs a test set, and stream "
                 f"{stream!r} has {len(test)}"
             )
-        has_task_labels = [hasattr(e, "task_labels") for e in streams["train"]]
-        digests[seed] = digest(train, test, has_task_labels)
+        digests[seed] = digest_of_streams(train, test)
         lengths.add(len(train))
     if len(lengths) > 1:
         raise ValueError("the benchmark must have as many tasks for every seed")
-    family = digest(digests[0], getattr(benchmark, "__code__", callable(benchmark)))
-    shared = {"data_sha256": family, "tasks": lengths.pop(), "stream": stream}
+    shared = {"data_sha256": digests[0], "tasks": lengths.pop(), "stream": stream}
     return {seed: digests.get(seed, digests[0]) for seed in seeds}, shared
 
 
-def _describe(make: MakeStrategy, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that tables show, and a digest of everything else."""
-    with seeded(0):
-        strategy, second = make(), make()
-    _check_new(strategy, second)
-    code = digest(strategy, getattr(make, "__code__", None), options)
-    settings = _shown_settings(strategy)
-    del strategy, second
-    gc.collect()  # strategies are cyclic, and their models may be large
-    return {**settings, "code": code}
-
-
-def _shown_settings(strategy: SupervisedTemplate) -> dict[str, Any]:
-    rate = strategy.optimizer.param_groups[0].get("lr", 0)
-    settings = {
-        "network": type(strategy.model).__name__,
-        "optimizer": type(strategy.optimizer).__name__,
-        "lr": float(rate),
-        "epochs": strategy.train_epochs,
-        "batch_size": strategy.train_mb_size,
-    }
-    for part in (strategy, *strategy.plugins):
-        for owner in part, getattr(part, "storage_policy", None):
-            for attribute, key in _PLUGIN_SETTINGS.items():
-                value = getattr(owner, attribute, None)
-                if isinstance(value, Real) or (key == "lambda" and value == "auto"):
-                    settings[key] = getattr(value, "item", lambda v=value: v)()
-    return settings
-
-
-def _check_new(strategy: Any, second: Any) -> None:
-    if not isinstance(strategy, SupervisedTemplate) and not hasattr(
-        strategy, "evaluator"
-    ):
-        raise ValueError(f"its function returned {strategy!r}, which is not a strategy")
-
-    def parts(owner: Any) -> dict[int, Any]:
-        trainable = [p for p in owner.model.parameters() if p.requires_grad]
-        return {id(part): part for part in (*trainable, *owner.plugins)}
-
-    common = [part for key, part in parts(strategy).items() if key in parts(second)]
-    if common or strategy.clock.train_iterations:
-        what = type(common[0]).__name__ if common else "training"
-        raise ValueError(
-            f"its function must return a new, untrained strategy with a new model and "
-            f"plugins each time, and two of them share a {what}"
-        )
-
-
 def _train(
-    make: MakeStrategy,
-    benchmark: Any,
+    method_and_options: Shipped,
+    benchmark: Shipped,
     seed: int,
     head: str | None,
     stream: str,
-    options: Mapping[str, Any],
     configs: Any,
     checkpoint: Path,
     on_task: Progress,
 ) -> list[dict[str, Any]]:
-    start, benchmark = time.perf_counter(), _benchmark_for(benchmark, seed)
-    tests = list(benchmark.streams[stream])
-    with seeded(seed):
-        strategy = make()
+    start, (method, options) = time.perf_counter(), method_and_options.open()
+    made = _benchmark_for(benchmark.open(), seed)
+    with seeded(seed), new_strategy(method) as strategy:
         (metric,) = rwalk_metrics(head=head, suffix="_compare")
         strategy.evaluator.metrics = [*strategy.evaluator.metrics, metric]
-        for k, experience in enumerate(benchmark.train_stream, 1):
-            strategy.train(experience, **options)
-            if not all(torch.isfinite(p).all() for p in strategy.model.parameters()):
-                raise ValueError(f"training diverged in task {k}")
-            strategy.eval(tests[:k])
-            on_task()
+        train_tasks(
+            strategy,
+            made,
+            streams=[stream],
+            options=options,
+            after_task=lambda k: on_task(),
+        )
     matrix = metric.matrix(stream)
-    if len(matrix) != k or any(None in row for row in matrix):
+    if len(matrix) != configs[0]["tasks"] or any(None in row for row in matrix):
         raise ValueError("some accuracies could not be measured: see the warning above")
     return [{"accuracy": matrix, "seconds": time.perf_counter() - start}]
 
 
 def _train_reference(
-    make: MakeStrategy,
-    benchmark: Any,
+    method: Shipped,
+    benchmark: Shipped,
     seed: int,
     head: str | None,
     stream: str,
     on_task: Progress,
 ) -> list[float | None]:
-    return reference_accuracies(
-        make,
-        _benchmark_for(benchmark, seed),
-        head=head,
-        last_only=True,
-        stream=stream,
-        seed=seed,
-        progress=False,
-    )
+    with ExitStack() as strategies:
+        return reference_accuracies(
+            lambda: strategies.enter_context(new_strategy(method.open())),
+            _benchmark_for(benchmark.open(), seed),
+            head=head,
+            last_only=True,
+            stream=stream,
+            seed=seed,
+            progress=False,
+        )

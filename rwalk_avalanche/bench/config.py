@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ..results.files import file_stem
-from ..results.names import METHODS
+from ..results.names import METHODS, revision_of
 
 PAPER_METHODS = ["vanilla", "ewc", "pi", "rwalk", "icarl-hb1", "icarl", "builtin"]
 OWN_MEMORY = ("er-ace", "der++", "gdumb")  # Avalanche's, with buffers of their own
@@ -85,11 +85,14 @@ class Config:
         return replace(self, head="multi")  # the loss covers the task's logits only
 
     def to_json(self) -> dict[str, Any]:
-        return {
+        """The settings as a file has them. A corrected row gets a new ``revision``."""
+        settings = {
             "lambda" if key == "strength" else key: value
             for key, value in asdict(self).items()
             if value is not None or key not in _OPTIONAL
         }
+        revision = revision_of(settings)
+        return {**settings, "revision": revision} if revision else settings
 
     @property
     def stem(self) -> str:

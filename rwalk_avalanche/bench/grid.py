@@ -13,7 +13,7 @@ from .config import NEED_EXEMPLARS, Config
 from .data import Data
 from .limits import MAX_POOL, MAX_VALUES, check_limit
 from .recipes import default_exemplars, make_config, reference_config
-from .sweep import Reference, Row, Training
+from .sweep import PlannedRun, Reference, Training
 
 
 def _protocols(args: Namespace, data: Data) -> list[tuple[str, str, int]]:
@@ -88,7 +88,7 @@ def _check_fits(config: Config, data: Data) -> None:
         )
 
 
-def plan(args: Namespace, data: Data) -> list[Row]:
+def plan(args: Namespace, data: Data) -> list[PlannedRun]:
     """Each run, seed by seed."""
     if args.device != "cpu":
         _check_device(args.device)
@@ -108,7 +108,9 @@ def plan(args: Namespace, data: Data) -> list[Row]:
             joint = reference_config(options, config)
             reference = _reference(joint, data, args.intransigence == "last")
         name = f"{config.name}, {config.head}-head"
-        rows[config] = Row(config.stem, name, config.to_json(), training, reference)
+        rows[config] = PlannedRun(
+            config.stem, name, config.to_json(), training, reference
+        )
     return list(rows.values())
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from copy import deepcopy
-from typing import Any, Mapping
+from typing import Any
 
 import torch
 from avalanche.core import SupervisedPlugin
 from avalanche.models import NCMClassifier
 from avalanche.training.losses import ICaRLLossPlugin
 from avalanche.training.templates import SupervisedTemplate
+from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import default_collate
 
@@ -17,13 +19,27 @@ from .. import ExemplarReplayPlugin
 
 
 class Distillation(ICaRLLossPlugin):
-    """Avalanche's iCaRL loss, with a teacher that has no dropout and can be resumed."""
+    """Avalanche's iCaRL loss on the classes seen so far, with a steady teacher."""
+
+    old_logits: Tensor | None
 
     def before_training_exp(
         self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any
     ) -> None:
+        self._seen = [
+            *self.old_classes,
+            *strategy.experience.classes_in_this_experience,
+        ]
         if self.old_classes:
             self.old_model = deepcopy(strategy.model).eval()
+
+    def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
+        targets = F.one_hot(labels.long(), logits.shape[1]).to(logits)
+        teacher, self.old_logits = self.old_logits, None
+        if teacher is not None:
+            targets[:, self.old_classes] = teacher[:, self.old_classes].sigmoid()
+        seen = self._seen
+        return F.binary_cross_entropy_with_logits(logits[:, seen], targets[:, seen])
 
     def after_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
         self.old_classes += strategy.experience.classes_in_this_experience

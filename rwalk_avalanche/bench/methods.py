@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, Sequence
+from typing import Any
 
 import torch
 from avalanche.core import SupervisedPlugin
@@ -29,7 +30,7 @@ from .config import OWN_MEMORY, Config
 from .data import Data
 from .icarl import Distillation, NearestMean
 from .models import TaskHeads, build_model
-from .peers import BuiltInRWalk, GrowingMemory
+from .peers import GrowingMemory, SteadyLwF
 from .workers import Progress
 
 
@@ -84,8 +85,8 @@ def _regulariser(config: Any) -> list[SupervisedPlugin]:
         "rwalk": partial(RWalkPlugin, *windowed, fisher=config.fisher, **eps),
         "ewc": partial(EWCPlusPlusPlugin, *windowed, fisher=config.fisher),
         "pi": partial(PathIntegralPlugin, config.strength, **eps),
-        "builtin": partial(BuiltInRWalk, *windowed),
-        "lwf": partial(stock.LwFPlugin, config.strength),
+        "builtin": partial(stock.RWalkPlugin, *windowed),
+        "lwf": partial(SteadyLwF, config.strength),
     }
     return [makers[config.method]()] if config.method in makers else []
 

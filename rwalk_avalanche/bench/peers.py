@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable
+from collections.abc import Iterable
+from typing import Any
 
 from avalanche.core import SupervisedPlugin
-from avalanche.training.plugins import RWalkPlugin
+from avalanche.training import ER_ACE
+from avalanche.training.plugins import LwFPlugin
 from avalanche.training.templates import SupervisedTemplate
-
-from .._avalanche.strategies import criterion_of, install_criterion, installed_criterion
+from avalanche.training.utils import cycle
+from torch.utils.data import DataLoader
 
 
 class GrowingMemory(SupervisedPlugin):
@@ -31,17 +33,25 @@ class GrowingMemory(SupervisedPlugin):
         (policy,) = (o.storage_policy for o in owners if hasattr(o, "storage_policy"))
         policy.max_size = self.sizes[strategy.clock.train_exp_counter]
         if hasattr(strategy, "batch_size_mem"):
-            stored = max(1, len(policy.buffer))
-            strategy.batch_size_mem = min(strategy.train_mb_size, stored)
+            strategy.batch_size_mem = _replay_batch(strategy)
+
+    def before_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        """ER-ACE has just stored the new classes, and so can fill a larger batch."""
+        if isinstance(strategy, ER_ACE) and strategy.replay_loader is not None:
+            size = strategy.batch_size_mem = _replay_batch(strategy)
+            buffer = strategy.storage_policy.buffer
+            strategy.replay_loader = cycle(
+                DataLoader(buffer, size, True, drop_last=True)
+            )
 
 
-class BuiltInRWalk(RWalkPlugin):
-    """Avalanche's RWalk, whose extra pass has the plain loss, as in all stored rows."""
+def _replay_batch(strategy: Any) -> int:
+    return min(strategy.train_mb_size, max(1, len(strategy.storage_policy.buffer)))
 
-    def before_training_iteration(
-        self, strategy: SupervisedTemplate, *args: Any, **kwargs: Any
-    ) -> None:
-        shaped = installed_criterion(strategy)
-        install_criterion(strategy, criterion_of(strategy))
-        super().before_training_iteration(strategy, *args, **kwargs)
-        install_criterion(strategy, shaped)
+
+class SteadyLwF(LwFPlugin):
+    """Avalanche's LwF, whose teacher has no dropout, and keeps its statistics."""
+
+    def after_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+        super().after_training_exp(strategy, **kwargs)
+        self.lwf.prev_model.eval()

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 from pathlib import Path
 from typing import Any
 
-from ..core.checks import check_number, check_stamp, stamp
+from .._atomic import atomic_write
+from .._stored.states import format_header, upgraded
+from ..core.checks import check_number
 from ..results.files import load_result, write_json
 
 Settings = Any  # a configuration, as its file holds it
@@ -47,7 +50,17 @@ class Store:
         return result
 
     def save_result(self, stem: str, result: dict[str, Any]) -> None:
+        """Write a result, or add a reference to the stored one."""
         write_json(self.folder / f"{stem}.json", result)
+
+    def set_aside(self, stem: str) -> None:
+        """Copy what is stored under ``stem`` to ``earlier/``, which no table reads."""
+        for path in self.folder / f"{stem}.json", self._reference_path(stem):
+            if path.exists():
+                content = path.read_bytes()
+                name = f"{stem}-{hashlib.sha256(content).hexdigest()[:8]}{path.suffix}"
+                with atomic_write(self.folder / "earlier" / name) as file:
+                    file.write(content)
 
     def _reference_path(self, stem: str) -> Path:
         return self.folder / "references" / f"{stem}.ref"
@@ -58,8 +71,7 @@ class Store:
         if not path.exists():
             return [None] * config["tasks"]
         try:
-            cached = json.loads(path.read_bytes())
-            check_stamp(cached, "rwalk-bench reference")
+            cached = upgraded(json.loads(path.read_bytes()), "rwalk-bench reference")
             values = cached["reference"]
             if cached["config"] != config or len(values) != config["tasks"]:
                 raise ValueError("it is of another configuration")
@@ -69,7 +81,7 @@ class Store:
 
     def save_reference(self, stem: str, config: Settings, values: list[Any]) -> None:
         content = {
-            **stamp("rwalk-bench reference"),
+            **format_header("rwalk-bench reference"),
             "config": config,
             "reference": values,
         }

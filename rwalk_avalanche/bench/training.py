@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import time
 import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from avalanche.training.templates import SupervisedTemplate
 
 from .. import reference_accuracies, rwalk_metrics
 from ..results.tables import setting_text
@@ -20,6 +20,7 @@ from .config import Config
 from .data import Data
 from .methods import make_strategy
 from .streams import make_benchmark
+from .task_loop import DivergedError, train_tasks
 from .workers import Progress
 
 
@@ -40,6 +41,9 @@ def _environment(config: Config) -> Iterator[None]:
                 _show_unless_deprecation, warnings.showwarning
             )
             yield
+    except DivergedError as error:
+        strength = f" and λ={setting_text(config.strength)}" if config.strength else ""
+        raise ValueError(f"{error}, with lr={config.lr:g}{strength}") from None
     finally:
         torch.set_num_threads(threads)
         cudnn.deterministic, cudnn.benchmark = before
@@ -76,11 +80,20 @@ def train(
         ]
         done, seconds = checkpoints.resume(checkpoint, parts)
         start -= seconds
-        for k in range(done + 1, config.tasks + 1):
-            _seed(config, k)
-            _train_task(strategy, benchmark, config, k)
+
+        def after_task(k: int) -> None:
             if config.can_resume:
                 checkpoints.save(checkpoint, parts, k, time.perf_counter() - start)
+
+        train_tasks(
+            strategy,
+            benchmark,
+            streams=["test", "means"] if config.is_icarl else ["test"],
+            options={"eval_streams": [], "reset_optimizer_state": True},
+            done=done,
+            before_task=partial(_seed, config),
+            after_task=after_task,
+        )
     shared = {"seconds": time.perf_counter() - start}
     if config.strength == "auto":
         shared["lambdas"] = strategy.plugins[0].lambdas
@@ -91,42 +104,17 @@ def train(
     ]
 
 
-def _train_task(
-    strategy: SupervisedTemplate, benchmark: Any, config: Config, k: int
-) -> None:
-    experience = benchmark.train_stream[k - 1]
-    strategy.train(experience, eval_streams=[], reset_optimizer_state=True)
-    _check_finite(strategy, config)
-    strategy.eval(benchmark.test_stream[:k])
-    if config.is_icarl:
-        strategy.eval(benchmark.means_stream[:k])
-
-
-def _check_finite(strategy: SupervisedTemplate, config: Config) -> None:
-    if not all(p.isfinite().all() for p in strategy.model.parameters()):
-        strength = f" and λ={setting_text(config.strength)}" if config.strength else ""
-        raise ValueError(f"training diverged with lr={config.lr:g}{strength}")
-
-
 def train_references(
     config: Config, data: Data, last_only: bool, on_step: Progress
 ) -> list[float | None]:
     """a*_k for a configuration whose method is ``joint``."""
-    latest: list[SupervisedTemplate] = []
-
-    def new_strategy() -> SupervisedTemplate:
-        latest[:] = [make_strategy(config, data, benchmark, on_step)]
-        return latest[0]
-
     with _environment(config):
         benchmark = make_benchmark(data, config)
-        reference = reference_accuracies(
-            new_strategy,
+        return reference_accuracies(
+            partial(make_strategy, config, data, benchmark, on_step),
             benchmark,
             head=config.head,
             last_only=last_only,
             seed=config.seed,
             progress=False,
         )
-    _check_finite(latest[0], config)
-    return reference

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import errno
 import gc
 import os
 import threading
 import time
+import uuid
 import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Callable, Iterator, NamedTuple, Sequence
+from typing import Any, NamedTuple
 
+import psutil
 from filelock import FileLock, Timeout
 from joblib import Parallel, delayed, parallel_config
 from joblib.externals.loky.process_executor import TerminatedWorkerError
@@ -41,12 +46,14 @@ def one_line(error: BaseException) -> str:
     return kind + " ".join(str(error).split())
 
 
-def execute(jobs: Sequence[Job], workers: int, unit: str, progress: bool) -> list[str]:
-    """Run the jobs, and return a message for each that failed.
+def execute(
+    jobs: Sequence[Job], workers: int, unit: str, progress: bool
+) -> dict[str, str]:
+    """Run the jobs, and return the cause for each that failed, by name.
 
     Jobs that another command is running are left to the end, and then waited for.
     """
-    by_name, failures = {job.name: job for job in jobs}, []
+    by_name, failures = {job.name: job for job in jobs}, {}
     total, done = sum(job.units for job in jobs), 0
     hidden = not (jobs and progress)
     with tqdm(total=total, unit=unit, disable=hidden, mininterval=0.5) as bar:
@@ -59,7 +66,7 @@ def execute(jobs: Sequence[Job], workers: int, unit: str, progress: bool) -> lis
                 done += by_name[attempt.name].units
                 bar.update(max(0, done - bar.n))
                 if attempt.failure:
-                    failures.append(f"{attempt.name} failed: {attempt.failure}")
+                    failures[attempt.name] = attempt.failure
             jobs = busy
     return failures
 
@@ -70,13 +77,14 @@ def _attempts(
     if workers == 1 or len(jobs) < 2:
         yield from (_attempt(job, wait, on_unit) for job in jobs)
         return
+    call = uuid.uuid4()  # new workers, since old ones have old modules
     left = {job.name: job for job in jobs}
     suspects = 0  # a death ends all workers: those jobs are then tried one at a time
     while left:
         batch = list(left.values())[: 1 if suspects else None]
         try:
             with parallel_config(
-                "loky", initializer=_end_with, initargs=(os.getpid(),)
+                "loky", initializer=_end_with, initargs=(os.getpid(), call)
             ):
                 run = Parallel(workers, return_as="generator_unordered", batch_size=1)
                 for attempt in run(
@@ -94,8 +102,7 @@ def _attempts(
 
 def _attempt(job: Job, wait: bool, on_unit: Progress) -> _Attempt:
     try:
-        job.lock.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(job.lock, timeout=-1 if wait else 0), warnings.catch_warnings():
+        with _locked(job.lock, wait), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "no QP solver|No loggers specified")
             job.work(on_unit)
     except Timeout:
@@ -107,16 +114,34 @@ def _attempt(job: Job, wait: bool, on_unit: Progress) -> _Attempt:
     return _Attempt(job.name)
 
 
+@contextmanager
+def _locked(path: Path, wait: bool) -> Iterator[None]:
+    """Where the file system has no locks, each command trains what it finds missing."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path, timeout=-1 if wait else 0, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 def _nothing() -> None:
     pass
 
 
-def _end_with(parent: int) -> None:
+def _end_with(parent_id: int, call: uuid.UUID) -> None:
     """Ends this worker when the command that started it has ended, however it did."""
 
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
+        with suppress(psutil.NoSuchProcess):  # on Windows, getppid() never changes
+            parent = psutil.Process(parent_id)
+            while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.2)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -1,10 +1,11 @@
-"""Argument and format checks, each raising a ``ValueError`` that names the value."""
+"""Argument checks, each raising a ``ValueError`` that names the value."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from numbers import Integral, Real
-from typing import Any, Collection, Mapping
+from typing import Any
 
 
 def check_number(name: str, value: Any, high: float = math.inf) -> float:
@@ -30,18 +31,3 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> Any:
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"{name} must be one of {listed}, got {value!r}")
     return value
-
-
-def stamp(kind: str) -> dict[str, Any]:
-    """The entries that mark a ``state_dict`` with its owner and format."""
-    return {"kind": kind, "format_version": 1}
-
-
-def check_stamp(state: Mapping[str, Any], kind: str) -> None:
-    """Refuse a ``state_dict`` of another owner, or of an unknown format."""
-    for key, expected in stamp(kind).items():
-        if state.get(key) != expected:
-            raise ValueError(
-                f"cannot load this state into {kind}: its {key} is "
-                f"{state.get(key)!r}, and this release reads {expected!r}"
-            )

@@ -1,90 +1,137 @@
 """The diagonal of the Fisher, from the gradients of single samples.
 
-A plain loop over the samples defines the result. ``vectorised_fisher`` stands in for
-it only after it has given the loop's values on this model.
+A plain loop over the samples defines the result. ``vectorised_fisher`` takes its place
+for the operations that it lists.
 """
 
 from __future__ import annotations
 
-from contextlib import contextmanager, suppress
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from .no_trace import evaluation_mode
-from .parameters import as_real, tracked
+from . import ranks
+from .likelihood import batch_loss, empirical_terms, exact_terms, is_softmax_loss
+from .parameters import as_real, named_modules, tracked
+from .samples import Samples
 from .vectorised_fisher import graph_edges, vectorised_squares
 
 Squares = Mapping[str, Tensor]  # by name, of the parameters that have a gradient
 
 
-def per_sample_fisher(
-    model: nn.Module,
-    load: Callable[[Sequence[int]], Any],
-    forward: Callable[[Any], Any],
-    terms: Callable[[Any, Any], Tensor],
-    chunks: Sequence[Sequence[int]],
-    *,
-    stackable: bool,
-    distributed: bool,
-) -> dict[str, Tensor]:
-    """The mean over samples of Σ (∇ term)², in eval mode.
+def diagonal_fisher(samples: Samples, *, exact: bool) -> dict[str, Tensor]:
+    """The mean over the samples of all ranks of Σ (∇ term)², in eval mode.
 
     Samples whose gradient is not finite are left out, and so are the parameters that
     no sample reaches.
 
-    :param load: gives the batch of the samples with these indices.
-    :param forward: gives the model's output for a batch.
-    :param terms: from a batch of one sample and its output, gives a vector of terms.
-    :param chunks: the indices of the samples, in groups that fit in one batch.
-    :param stackable: whether a batch is its samples side by side, without padding.
-    :param distributed: whether to take the mean over the samples of all ranks.
+    :param exact: take the expectation over y ~ p(y | x), in place of the true target.
+    :raises ValueError: if single samples have no loss that the weights affect.
     """
-    parameters = tracked(model)
+    refuse_batch_statistics(samples.model)
+    parameters = tracked(samples.model)
     totals = {
         name: p.new_zeros(p.shape, dtype=torch.promote_types(p.dtype, torch.float32))
         for name, p in as_real(parameters).items()
     }
     reached: set[str] = set()
-    count = 0
+    count, copies, is_softmax = 0, 1, True
+    terms = partial(exact_terms if exact else empirical_terms, samples)
+    with samples.running() as model, _without_cudnn(model), torch.enable_grad():
+        for chunk in samples.chunks[:1]:
+            copies, is_softmax = _examine_loss(samples, chunk[0])
+        for squares, size in _sums_of_squares(samples, parameters, terms, copies):
+            for name, square in squares.items():
+                totals[name] += square / copies if exact else square
+            reached.update(squares)
+            count += size
+    by_rank = ranks.gather((count, reached))
+    count = sum(own for own, _ in by_rank)
+    reached.update(*(names for _, names in by_rank))
+    ranks.sum_in_place(totals.values())
+    fisher = {name: totals[name].div_(count) for name in totals if name in reached}
+    # A softmax over a single class is right to have no gradient.
+    if not fisher or not (is_softmax or any(own.any() for own in fisher.values())):
+        raise ValueError(
+            "the per-sample Fisher would be zero: in eval mode, the loss of a single "
+            "sample has no finite gradient"
+        )
+    return fisher
 
-    def terms_of(batch: Any) -> Tensor:
-        return terms(batch, forward(batch))
 
-    def looped(index: int) -> Squares:
-        return _squares_of_one_sample(terms_of(load([index] * copies)), parameters)
+def refuse_batch_statistics(model: nn.Module) -> None:
+    """Raise for a model whose output for one sample depends on the rest of a batch."""
+    for name, layer in named_modules(model).items():
+        if isinstance(layer, _BatchNorm) and layer.running_mean is None:
+            raise ValueError(
+                f"a per-sample Fisher needs running statistics, and the BatchNorm "
+                f"{name!r} has none: one sample has no batch statistics"
+            )
 
-    def vectorised(indices: Sequence[int]) -> Squares | None:
-        # torch.func refuses many models, each with an error of its own.
-        with suppress(Exception), evaluation_mode(model) as bare:
-            return vectorised_squares(bare, terms_of, load(indices))
-        return None
 
-    with evaluation_mode(model), _without_cudnn(model), torch.enable_grad():
-        first = [index for chunk in chunks[:1] for index in chunk[:2]]
-        copies = 2 if first and _loses_batch_axis(load, forward, first[0]) else 1
-        quick = stackable and copies == 1 and len(first) == 2
-        quick = quick and _same_sum(vectorised(first), [looped(i) for i in first])
-        for chunk in chunks:
-            whole = vectorised(chunk) if quick else None
+@torch.no_grad()
+def _examine_loss(samples: Samples, index: int) -> tuple[int, bool]:
+    """The copies of a sample that a batch needs, and whether the loss is a softmax's.
+
+    A model that calls ``squeeze()`` loses the batch axis of a lone sample. A mean or a
+    sum over samples has a known value on two copies, so another value is refused.
+    """
+    try:
+        pair = samples.predict(samples.load([index] * 2))
+    except AssertionError as error:  # as a nearest-mean rule without means does
+        raise ValueError(
+            f"a per-sample Fisher runs the model in eval mode, where it fails: {error}"
+        ) from error
+    try:
+        alone = samples.predict(samples.load([index]))
+    except (RuntimeError, IndexError, ValueError):
+        return 2, is_softmax_loss(pair)
+    logits = pair.logits
+    has_rows = isinstance(logits, Tensor) and logits.ndim
+    if has_rows and alone.logits.shape != (len(logits) // 2, *logits.shape[1:]):
+        return 2, is_softmax_loss(pair)
+    if not is_softmax_loss(pair):
+        once, again, twice = (
+            batch_loss(samples, samples.predict(samples.load([index] * copies)))
+            for copies in (1, 1, 2)
+        )
+        is_separate = any(twice.isclose(n * once, 0.02, 1e-4) for n in (1, 2))
+        if once == again and not is_separate:  # a random loss cannot be examined
+            raise ValueError(
+                f"a per-sample Fisher needs a loss for each sample, and this one "
+                f"couples the samples of a batch, as in-batch negatives do: it is "
+                f"{once:.3g} for a sample, and {twice:.3g} for two copies of it"
+            )
+    return 1, is_softmax_loss(pair)
+
+
+def _sums_of_squares(
+    samples: Samples,
+    parameters: Mapping[str, Tensor],
+    terms: Callable[[Any], Tensor],
+    copies: int,
+) -> Iterator[tuple[Squares, int]]:
+    """Finite sums of squared gradients, each with its number of samples."""
+    vectorises = samples.is_stacked and copies == 1
+    for chunk in samples.chunks:
+        for indices, batch in samples.batches(chunk) if vectorises else [(chunk, None)]:
+            whole = None
+            if vectorises:
+                whole = vectorised_squares(samples.model, parameters, terms, batch)
+                vectorises = whole is not None
             if whole is not None and _is_finite(whole):
-                parts: Any = [(whole, len(chunk))]
-            else:
-                parts = ((one, 1) for one in map(looped, chunk) if _is_finite(one))
-            for squares, samples in parts:
-                for name, square in squares.items():
-                    totals[name] += square
-                reached.update(squares)
-                count += samples
-    if distributed:
-        by_rank: list[Any] = [None] * torch.distributed.get_world_size()
-        torch.distributed.all_gather_object(by_rank, (count, reached))
-        count = sum(samples for samples, _ in by_rank)
-        reached.update(*(names for _, names in by_rank))
-        for total in totals.values():
-            torch.distributed.all_reduce(total)
-    return {n: total.div_(count) for n, total in totals.items() if n in reached}
+                yield whole, len(indices)
+                continue
+            for index in indices:
+                own = terms(samples.load([index] * copies))
+                squares = _squares_of_one_sample(own, parameters)
+                if _is_finite(squares):
+                    yield squares, 1
 
 
 def _squares_of_one_sample(terms: Tensor, parameters: Mapping[str, Tensor]) -> Squares:
@@ -121,32 +168,8 @@ def _gradients_by_backward(
             parameter.grad = gradient
 
 
-@torch.no_grad()
-def _loses_batch_axis(load: Any, forward: Any, index: int) -> bool:
-    """Whether a lone sample goes wrong, as under ``squeeze()``, and must be doubled."""
-    pair = forward(load([index, index]))
-    try:
-        alone = forward(load([index]))
-    except (RuntimeError, IndexError, ValueError):
-        return True
-    if not isinstance(pair, Tensor) or not pair.ndim:
-        return False
-    return alone.shape != (len(pair) // 2, *pair.shape[1:])
-
-
 def _is_finite(squares: Squares) -> bool:
     return bool(torch.as_tensor(sum(s.sum() for s in squares.values())).isfinite())
-
-
-def _same_sum(total: Squares | None, parts: Sequence[Squares]) -> bool:
-    if not total or any(part.keys() != total.keys() for part in parts):
-        return False
-    expected = {name: sum(part[name] for part in parts) for name in total}
-    noise = 1e-9 * max(values.max() for values in total.values())
-    return all(
-        (values - expected[name]).abs().max() <= 1e-3 * values.max() + noise
-        for name, values in total.items()
-    )
 
 
 @contextmanager

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+Gradients = Sequence[Tensor | None]  # None where a parameter has none
+Scalar = float | Tensor  # a float on the CPU, where that is quicker
 
 
 def grew(old: Sequence[int], new: Sequence[int]) -> bool:
@@ -23,7 +27,7 @@ class FlatBuffers:
 
     def __init__(self, fields: Iterable[str]) -> None:
         self._flat = {field: torch.zeros(0) for field in fields}
-        self._signature: list[Any] = []
+        self._layout: list[Any] = []
         self.views: dict[str, dict[str, Tensor]] = {field: {} for field in self._flat}
 
     def __getitem__(self, field: str) -> Tensor:
@@ -43,16 +47,21 @@ class FlatBuffers:
         Names that are absent keep their values, in case they come back. So does the
         leading block of a parameter that grew. Everything else starts at zero.
         """
-        signature = [
+        layout = [
             (name, p.shape, p.stride(), p.dtype, p.device)
             for name, p in parameters.items()
         ]
-        if signature == self._signature or not parameters:
+        if layout == self._layout or not parameters:
             return
         like = {**self.templates, **parameters}
         double = any(p.dtype == torch.float64 for p in parameters.values())
         dtype = torch.float64 if double else torch.float32
-        device = next(iter(parameters.values())).device
+        device, *others = {p.device for p in parameters.values()}
+        if others:
+            raise ValueError(
+                f"the trainable weights must be on one device, and they are on "
+                f"{device} and {others[0]}"
+            )
         size = sum(p.numel() for p in like.values())
         like = {name: torch.empty_like(p, device="meta") for name, p in like.items()}
         for field in self._flat:  # one at a time, so that the peak is one more buffer
@@ -65,7 +74,11 @@ class FlatBuffers:
                 if old is not None and grew(old.shape, p.shape):
                     views[name][tuple(map(slice, old.shape))].copy_(old)
             self._flat[field], self.views[field] = flat, views
-        self._signature = signature
+        self._layout = layout
+
+    def views_of(self, field: str, names: Iterable[str]) -> list[Tensor]:
+        """The views of one field, in the order of ``names``."""
+        return [self.views[field][name] for name in names]
 
     def export(self, field: str) -> dict[str, Tensor]:
         """Copies of one field, by parameter name."""
@@ -75,3 +88,12 @@ class FlatBuffers:
         """Overwrite one field for the names in ``values``."""
         for name, value in values.items():
             self.views[field][name].copy_(value)
+
+
+def where_present(gradients: Gradients, *others: list[Tensor]) -> list[list[Tensor]]:
+    """``gradients`` and each other list, without the places that have no gradient."""
+    present = [g for g in gradients if g is not None]
+    if present and len(present) == len(gradients):
+        return [present, *others]
+    kept = ([t for t, g in zip(other, gradients) if g is not None] for other in others)
+    return [present, *kept]

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .equations import Importance, Scalar
+from .binding import Binding
+from .flat_buffers import Scalar
+from .penalty import Penalty
+from .running_statistics import RunningStatistics
+
+Terms = Sequence[tuple[Penalty, float]]  # each penalty in the loss, with its weight
 
 
 def _when_backward_ends(callback: Callable[[], None]) -> None:
@@ -24,63 +31,64 @@ def _dense_and_real(gradient: Tensor) -> Tensor:
 class StepGradient:
     """Collects g for one step of the optimizer, over any number of backward passes.
 
-    :param parameters: those that ``importance`` is bound to, with None for any whose
-        ``.grad`` is none of this step's business.
-    :param terms: each Σ Ω (θ − θ*)² of the penalty, with its weight.
     :param moved_parameters: those that may be away from θ*, each with the
         ``sparse_dim`` of its gradient (0 if dense). They get the penalty's gradient
         even when the loss leaves them out. The step adds those that have a gradient.
     """
 
+    _hook: Any = None
+    _holds_part_of_g = False
+    _loss_was_read = False
+    _unread_scale: Scalar = 1.0
+    loss_scale: Scalar | None = None  # summed over the passes
+    penalty: Scalar = 0.0  # the weighted sum of the terms
+    times_penalised = 0
+
     def __init__(
         self,
-        importance: Importance,
-        parameters: Mapping[str, nn.Parameter | None],
-        terms: Sequence[tuple[Importance, float]],
+        statistics: RunningStatistics,
+        binding: Binding,
+        terms: Terms,
         moved_parameters: dict[str, int],
     ) -> None:
-        self._importance = importance
-        self._parameters = parameters
-        self._terms = terms
+        self._statistics = statistics
+        self._binding = binding
         self._moved_parameters = moved_parameters
-        self._hook: Any = None
-        self._holds_part_of_g = False
-        self._loss_was_read = False
-        self._unread_scale: Scalar = 1.0
-        self.used: set[str] = set()  # the parameters that the loss reached
-        self.loss_scale: Scalar | None = None  # summed over the passes
-        self.penalty: Scalar | None = None  # λ Σ Ω (θ − θ*)²
+        self.terms = terms
 
     def _gradients(self) -> list[Tensor | None]:
         """Each ``.grad`` as it is now, or an empty list if there is none."""
-        found = [p if p is None else p.grad for p in self._parameters.values()]
-        if all([g is None for g in found]):
-            return []
-        return [g if g is None else _dense_and_real(g.data) for g in found]
+        binding = self._binding
+        found = [p if p is None else p.grad for p in binding.optimized]
+        sparse = [g.is_sparse for g in found if g is not None]
+        if binding.has_complex or any(sparse):
+            found = [g if g is None else _dense_and_real(g) for g in found]
+        return found if sparse else []
 
     def read(self, loss_scale: Scalar = 1.0) -> None:
         """Add what ``.grad`` holds to g. It is a gradient times ``loss_scale``."""
-        gradients = self._gradients()
+        gradients, statistics = self._gradients(), self._statistics
         if not gradients:
             return
-        if self._holds_part_of_g:
-            self._importance.add_gradient(gradients, 1)
-        else:
-            self._importance.set_gradient(gradients)
+        with torch.no_grad():
+            if self._holds_part_of_g:
+                statistics.add_gradient(gradients, 1)
+            else:
+                statistics.set_gradient(gradients)
         self._holds_part_of_g = self._loss_was_read = True
-        self.used.update(
-            [name for name, g in zip(self._parameters, gradients) if g is not None]
+        statistics.candidates.update(
+            [name for name, g in zip(self._binding.names, gradients) if g is not None]
         )
         earlier = self.loss_scale
         self.loss_scale = loss_scale if earlier is None else earlier + loss_scale
 
     def penalise(self, loss_scale: Scalar = 1.0) -> None:
         """Add the gradient of eq. 8's penalty, times ``loss_scale``, to ``.grad``."""
-        if not self._terms or self.loss_scale is None:
+        if not self.terms or self.loss_scale is None:
             return
-        moved, sparse = self._moved_parameters, []
-        gradients: list[Tensor | None] = []
-        for name, parameter in self._parameters.items():
+        binding, moved, sparse = self._binding, self._moved_parameters, []
+        gradients: list[Any] = []
+        for name, parameter in zip(binding.names, binding.optimized):
             if parameter is None or not parameter.requires_grad:
                 gradients.append(None)
                 continue
@@ -89,20 +97,34 @@ class StepGradient:
                 moved[name] = gradient.sparse_dim() if gradient.is_sparse else 0
             elif name in moved:
                 gradient = parameter.grad = torch.zeros_like(parameter)
-            gradients.append(
-                gradient if gradient is None else _dense_and_real(gradient)
-            )
-            if moved.get(name):
-                sparse.append((parameter, gradients[-1], moved[name]))
+            if gradient is not None and (moved[name] or binding.has_complex):
+                gradient = _dense_and_real(gradient)
+                sparse += [(parameter, gradient, moved[name])] if moved[name] else []
+            gradients.append(gradient)
         with torch.no_grad():
-            values = [
-                strength * state.penalty(gradients, strength * loss_scale)
-                for state, strength in self._terms
-            ]
-        self.penalty = sum(values[1:], values[0])
+            self._turn_maximised(gradients)
+            self.penalty = 0.0
+            for penalty, weight in self.terms:
+                value = penalty.add_gradient(gradients, weight * loss_scale)
+                self.penalty = self.penalty + weight * value
+            self._turn_maximised(gradients)
+        self.times_penalised += 1
         for parameter, dense, sparse_dim in sparse:
-            assert dense is not None
             parameter.grad = dense.to_sparse(sparse_dim)
+
+    def penalised(self, objective: Any) -> Any:
+        """The value that goes with the gradient that the optimizer now has."""
+        if not self.times_penalised:
+            return objective
+        return objective + (-self.penalty if self._binding.maximised else self.penalty)
+
+    def _turn_maximised(self, gradients: list[Any]) -> None:
+        """Under ``maximize``, the penalty is taken from the objective."""
+        if self._binding.maximised:
+            by_name = dict(zip(self._binding.names, gradients))
+            for name in self._binding.maximised:
+                if by_name[name] is not None:
+                    by_name[name].neg_()
 
     # ------------------------------------------------------------ watching a loss
 
@@ -125,9 +147,9 @@ class StepGradient:
             self.read(self._unread_scale)
             self.penalise(self._unread_scale)
 
-    def _stamps(self) -> list[Any]:
+    def _versions(self) -> list[Any]:
         """For each ``.grad``, something that changes when a pass writes to it."""
-        found = [p if p is None else p.grad for p in self._parameters.values()]
+        found = [p if p is None else p.grad for p in self._binding.optimized]
         return [g if g is None else (id(g), g._version) for g in found]
 
     def _before_pass(self, loss_gradient: Tensor) -> None:
@@ -140,23 +162,25 @@ class StepGradient:
             scale = loss_gradient.item()
         else:
             scale = loss_gradient.detach().sum()
-        earlier = self._gradients()
-        stamps = self._stamps() if earlier else None
+        earlier, versions = self._gradients(), None
         if earlier:  # accumulated before this pass, and so not part of its gradient
-            if not self._holds_part_of_g:
-                self._importance.set_gradient([])
-            self._importance.add_gradient(earlier, -1)
+            versions = self._versions()
+            with torch.no_grad():
+                if not self._holds_part_of_g:
+                    self._statistics.set_gradient([])
+                self._statistics.add_gradient(earlier, -1)
         else:  # any earlier pass of this step was thrown away by zero_grad()
-            self.loss_scale = None
+            self.loss_scale, self.times_penalised = None, 0
         self._holds_part_of_g = bool(earlier)
         # DDP queues its own callback during the pass: queueing twice puts ours after.
-        later = _when_backward_ends
-        later(lambda: later(lambda: self._after_pass(scale, stamps)))
+        after_pass = partial(self._after_pass, scale, versions)
+        _when_backward_ends(partial(_when_backward_ends, after_pass))
 
-    def _after_pass(self, loss_scale: Scalar, stamps_before: list[Any] | None) -> None:
-        if stamps_before is None or self._stamps() != stamps_before:
+    def _after_pass(self, loss_scale: Scalar, versions: list[Any] | None) -> None:
+        if versions is None or self._versions() != versions:
             self.read(loss_scale)
             # In a later turn, so that any other regulariser reads g first.
-            _when_backward_ends(lambda: self.penalise(loss_scale))
+            _when_backward_ends(partial(self.penalise, loss_scale))
         elif self._holds_part_of_g:  # the pass was autograd.grad, which wrote nothing
-            self._importance.add_gradient(self._gradients(), 1)
+            with torch.no_grad():
+                self._statistics.add_gradient(self._gradients(), 1)

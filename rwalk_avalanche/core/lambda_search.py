@@ -1,13 +1,18 @@
-"""Finding the largest λ that keeps a task's loss near that of free training."""
+"""Finding the largest λ that costs a task little, from short trials."""
 
 from __future__ import annotations
 
 import math
-from typing import Callable
+from collections.abc import Callable
+from typing import NamedTuple
 
 # The loss may be this many times the free one, plus this share of the first loss.
 LOSS_FACTOR, FIRST_LOSS_SHARE = 1.15, 0.005
-MOST_TRIALS = 4  # besides the free one
+MOST_TRIALS = 4  # besides the first
+
+DEFAULT_LAMBDA = 0.1
+# With replay, a λ is harmless within these of the default's accuracies and loss.
+ACCURACY_LOSS, HARMLESS_SHARE = 0.01, 1 / 3  # of what allowed_loss() allows
 
 
 def allowed_loss(free_loss: float, first_loss: float) -> float:
@@ -40,3 +45,32 @@ def largest_lambda(
             share = (limit - held[1]) / (failed[1] - held[1])
             return held[0] * 10 ** (share if math.isfinite(share) else 0)
     return held[0] if held else strength
+
+
+class Outcome(NamedTuple):
+    """What a trial with replay showed."""
+
+    first_loss: float
+    final_loss: float
+    accuracies: list[float]  # on the task's samples, and on the stored ones
+
+
+def largest_harmless_lambda(
+    outcome_at: Callable[[float], Outcome], guess: float
+) -> float:
+    """With replay: the default λ, raised for as long as nothing gets worse.
+
+    A penalty lowers the loss on stored samples, which hides what it costs the new
+    classes. So each accuracy has to hold too. The trials reach ten times ``guess``.
+    """
+    factor = max(10**0.5, (10 * guess / DEFAULT_LAMBDA) ** (1 / MOST_TRIALS))
+    strength, default = DEFAULT_LAMBDA, outcome_at(DEFAULT_LAMBDA)
+    room = allowed_loss(default.final_loss, default.first_loss) - default.final_loss
+    limit = default.final_loss + HARMLESS_SHARE * room
+    for _ in range(MOST_TRIALS):
+        _, loss, accuracies = outcome_at(strength * factor)
+        lost = max(old - new for old, new in zip(default.accuracies, accuracies))
+        if not loss <= limit or lost > ACCURACY_LOSS:
+            break
+        strength *= factor
+    return strength

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from .samples import Prediction, Samples
 
 
 def is_cross_entropy(criterion: Any) -> bool:
@@ -24,25 +27,79 @@ def is_classification(output: Any, target: Any) -> bool:
     return has_classes and target.ndim == 1 and not target.is_floating_point()
 
 
-def log_likelihood(logits: Tensor, labels: Tensor) -> Tensor:
-    """log p(y | x) of the first sample: the one term of the empirical Fisher."""
-    label = labels[:1].long()
-    log_p = logits[0].log_softmax(0).gather(0, label.clamp(min=0))
-    return torch.where(label >= 0, log_p, 0)  # a negative label is one to ignore
+def is_softmax_loss(prediction: Prediction) -> bool:
+    """Whether the loss is −log p(y | x), up to class weights and label smoothing."""
+    logits, targets, criterion, _ = prediction
+    return is_classification(logits, targets) and is_cross_entropy(criterion)
 
 
-def expected_terms(output: Any, target: Any, criterion: Any) -> Tensor:
-    """The first sample's terms of the exact Fisher, a mean over y ~ p(y | x)."""
-    if is_classification(output, target) or is_cross_entropy(criterion):
-        log_p = output[0].log_softmax(0)  # √p(c)·log p(c) for each class, and pixel
-        weight = (log_p.detach() / 2).exp()
-        return (weight * torch.where(weight == 0, 0, log_p)).flatten()
-    if isinstance(criterion, nn.BCEWithLogitsLoss):  # √(p(1 − p))·z for each logit z
-        p = output[0].detach().sigmoid()
-        return ((p * (1 - p)).sqrt() * output[0]).flatten()
-    if isinstance(criterion, nn.MSELoss):  # a Gaussian of unit variance
-        return output[0].flatten()
-    raise ValueError(
-        f'fisher="exact" needs class labels, BCEWithLogitsLoss or MSELoss, and the '
-        f'loss is {criterion!r}: fisher="empirical" works with any loss and targets'
-    )
+def batch_loss(samples: Samples, prediction: Prediction) -> Tensor:
+    """The mean loss of a batch, under the offsets and masks that training has."""
+    logits, targets, criterion, loss = prediction
+    if is_classification(logits, targets):
+        logits = samples.adjusted(logits, targets)
+    if not is_softmax_loss(prediction):
+        return loss(logits).mean()
+    labels = targets.long()[:, None]
+    counts = (labels >= 0) & (labels != getattr(criterion, "ignore_index", -1))
+    log_p = logits.log_softmax(1).gather(1, torch.where(counts, labels, 0))
+    return -torch.where(counts, log_p, 0).mean()
+
+
+def empirical_terms(samples: Samples, batch: Any) -> Tensor:
+    """The one term of the empirical Fisher: the loss of the true target."""
+    return batch_loss(samples, samples.predict(batch))[None]
+
+
+def exact_terms(samples: Samples, batch: Any) -> Tensor:
+    """The terms of the exact Fisher, a mean over y ~ p(y | x)."""
+    with _Likelihoods() as likelihoods:
+        logits, targets, criterion, loss = samples.predict(batch)
+        has_classes = is_classification(logits, targets)
+        if not has_classes:
+            loss(logits)
+    if has_classes:
+        return _softmax_terms(samples.adjusted(logits, targets)).flatten()
+    if not likelihoods.terms:
+        found = "its own" if criterion is None else repr(criterion)
+        raise ValueError(
+            f"fisher='exact' needs class labels, or a loss that calls torch's "
+            f"cross-entropy, BCE with logits or MSE, and the model's loss is {found}: "
+            f'fisher="empirical" works with any loss and targets'
+        )
+    return torch.cat([terms.flatten() for terms in likelihoods.terms])
+
+
+def _softmax_terms(logits: Tensor) -> Tensor:
+    """√p(c)·log p(c) for each class, which is on axis 1, and each position."""
+    log_p = logits.log_softmax(min(1, logits.ndim - 1))
+    weight = (log_p.detach() / 2).exp()
+    return weight * torch.where(weight == 0, 0, log_p)
+
+
+class _Likelihoods(TorchFunctionMode):
+    """Takes the terms from the calls of torch's losses, whoever makes them.
+
+    Their arguments have the classes on the right axis, after any shift or mask.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.terms: list[Tensor] = []
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in (F.cross_entropy, F.nll_loss):
+            terms, labels = _softmax_terms(args[0]), args[1]
+            if not labels.is_floating_point():
+                counts = labels != kwargs.get("ignore_index", -100)
+                terms = terms * counts.unsqueeze(min(1, counts.ndim))
+            self.terms.append(terms)
+        elif func is F.binary_cross_entropy_with_logits:  # √(p(1 − p))·z
+            p = args[0].detach().sigmoid()
+            self.terms.append((p * (1 - p)).sqrt() * args[0])
+        elif func is F.mse_loss:  # a Gaussian of unit variance
+            self.terms.append(args[0])
+        return func(*args, **kwargs)

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from .checks import check_choice, check_count, check_number
-from .equations import FISHER, PATH
-from .regulariser import PerSampleFisher, Regulariser
+from .fisher import diagonal_fisher
+from .running_statistics import FISHER, PATH, RunningStatistics
+from .samples import Samples
+
+# From a number of samples, and a seed, to as many random samples of the task.
+DrawSamples = Callable[[int, int], Samples]
+Omega = Iterable[tuple[str, Tensor]]  # by parameter name
 
 
 def _check_eps(eps: Any) -> float:
@@ -17,114 +25,139 @@ def _check_eps(eps: Any) -> float:
     return float(eps)
 
 
-class EWCPlusPlusMethod(Regulariser):
-    """Ω = F / max F."""
+@dataclass
+class Method(ABC):
+    """How running statistics become Ω. A method has arguments, and no state."""
 
-    _kind = "EWCPlusPlusPlugin"
-    _fields: tuple[str, ...] = FISHER
-    _terms: tuple[str, ...] = ("fisher",)  # of Ω, each divided by its maximum
-    _lambda_name = "ewc_lambda"
+    kind: ClassVar[str]  # names the format of the state
+    lambda_name: ClassVar[str]  # what users call λ
+    fields: ClassVar[tuple[str, ...]]  # the statistics that it needs
 
-    def __init__(
-        self,
-        ewc_lambda: float | str = 0.1,
-        ewc_alpha: float = 0.9,
-        delta_t: int = 10,
-        *,
-        fisher: str = "online",
-        fisher_samples: int = 500,
-    ) -> None:
-        super().__init__()
-        self.ewc_lambda = self._check_lambda(ewc_lambda)
-        self.ewc_alpha = check_number("ewc_alpha", ewc_alpha, high=1)
-        self.delta_t = check_count("delta_t", delta_t, low=1)
-        kinds = ("online", "empirical", "exact")
-        self._fisher_kind = check_choice("fisher", fisher, kinds)
-        self._fisher_samples = check_count("fisher_samples", fisher_samples, low=1)
-        self._reset()
+    strength: float | str  # λ, or "auto"
+
+    def __post_init__(self) -> None:
+        if not self.is_automatic:
+            self.strength = check_number(self.lambda_name, self.strength)
 
     @property
-    def fisher(self) -> dict[str, Tensor]:
-        """A copy of F by parameter name."""
-        return self._state.buffers.export("fisher")
+    def is_automatic(self) -> bool:
+        """Whether λ is chosen for each task."""
+        return isinstance(self.strength, str) and self.strength == "auto"
 
-    def _window_is_full(self) -> bool:
-        return self._state.window_steps >= self.delta_t
+    @property
+    def needs_samples(self) -> bool:
+        """Whether Ω takes a pass over samples of the task."""
+        return False
 
-    def _use_window(self) -> None:
-        self._state.update_fisher(self.ewc_alpha)
+    @abstractmethod
+    def ends_window(self, steps: int) -> bool:
+        """Whether a window is full with this many steps."""
 
-    def _omega(self, per_sample_fisher: PerSampleFisher | None) -> Tensor:
-        if self._fisher_kind != "online" and per_sample_fisher is not None:
-            values = per_sample_fisher(
-                self._fisher_kind == "exact", self._fisher_samples
-            )
-            self._state.buffers.assign("fisher", values)
-        return self._state.normalised_sum(*self._terms)
+    @abstractmethod
+    def use_window(self, statistics: RunningStatistics) -> None:
+        """Update F and the score from the window."""
+
+    @abstractmethod
+    def omega(self, statistics: RunningStatistics) -> Omega:
+        """Ω at the end of a task."""
+
+    def use_samples(  # noqa: B027
+        self, statistics: RunningStatistics, draw: DrawSamples, seed: int
+    ) -> None:
+        """Update the statistics from samples of the task that ends."""
 
 
+@dataclass
+class EWCPlusPlusMethod(Method):
+    """Ω = F / max F."""
+
+    kind: ClassVar[str] = "EWCPlusPlusPlugin"
+    lambda_name: ClassVar[str] = "ewc_lambda"
+    fields: ClassVar[tuple[str, ...]] = FISHER
+
+    alpha: float
+    delta_t: int
+    fisher: str
+    fisher_samples: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.alpha = check_number("ewc_alpha", self.alpha, high=1)
+        self.delta_t = check_count("delta_t", self.delta_t, low=1)
+        check_choice("fisher", self.fisher, ("online", "empirical", "exact"))
+        self.fisher_samples = check_count("fisher_samples", self.fisher_samples, low=1)
+
+    @property
+    def needs_samples(self) -> bool:
+        return self.fisher != "online"
+
+    def ends_window(self, steps: int) -> bool:
+        return steps >= self.delta_t
+
+    def use_window(self, statistics: RunningStatistics) -> None:
+        statistics.note_used()
+        statistics.update_fisher(self.alpha)
+
+    def use_samples(
+        self, statistics: RunningStatistics, draw: DrawSamples, seed: int
+    ) -> None:
+        if self.needs_samples:
+            samples = draw(self.fisher_samples, seed)
+            fisher = diagonal_fisher(samples, exact=self.fisher == "exact")
+            statistics.buffers.assign("fisher", fisher)
+
+    def omega(self, statistics: RunningStatistics) -> Omega:
+        return statistics.normalised_sum("fisher")
+
+
+@dataclass
 class RWalkMethod(EWCPlusPlusMethod):
     """Ω = F / max F + S / max S, the weight of (θ − θ*)² in eq. 8."""
 
-    _kind = "RWalkPlugin"
-    _fields = FISHER + PATH
-    _terms = ("fisher", "score")
+    kind: ClassVar[str] = "RWalkPlugin"
+    fields: ClassVar[tuple[str, ...]] = FISHER + PATH
 
-    def __init__(
-        self,
-        ewc_lambda: float | str = 0.1,
-        ewc_alpha: float = 0.9,
-        delta_t: int = 10,
-        *,
-        eps: float = 1e-3,
-        fisher: str = "online",
-        fisher_samples: int = 500,
-    ) -> None:
-        super().__init__(
-            ewc_lambda, ewc_alpha, delta_t, fisher=fisher, fisher_samples=fisher_samples
-        )
-        self.eps = _check_eps(eps)
+    eps: float
 
-    @property
-    def score(self) -> dict[str, Tensor]:
-        """A copy of S by parameter name. Within a task, it has the s so far."""
-        return self._state.buffers.export("score")
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.eps = _check_eps(self.eps)
 
-    # S ← ½(S + s) is done as the task runs, which saves a buffer for s.
+    def use_window(self, statistics: RunningStatistics) -> None:
+        # S ← ½(S + s) is done as the task runs, which saves a buffer for s.
+        statistics.scale("score", statistics.note_used(), 0.5)
+        statistics.update_fisher(self.alpha)
+        statistics.add_riemannian_score(self.eps, 0.5 if statistics.tasks else 1.0)
 
-    def _on_first_use(self, names: set[str]) -> None:
-        self._state.scale("score", names, 0.5)
-
-    def _use_window(self) -> None:
-        super()._use_window()
-        state = self._state
-        share = 0.5 if state.tasks else 1.0
-        state.buffers["score"].add_(state.riemannian_score(self.eps), alpha=share)
+    def omega(self, statistics: RunningStatistics) -> Omega:
+        return statistics.normalised_sum("fisher", "score")
 
 
-class PathIntegralMethod(Regulariser):
+@dataclass
+class PathIntegralMethod(Method):
     """Ω is the sum of each task's path integral (Zenke et al., 2017)."""
 
-    _kind = "PathIntegralPlugin"
-    _fields = PATH
-    _lambda_name = "si_lambda"
+    kind: ClassVar[str] = "PathIntegralPlugin"
+    lambda_name: ClassVar[str] = "si_lambda"
+    fields: ClassVar[tuple[str, ...]] = PATH
 
-    def __init__(self, si_lambda: float | str = 0.1, *, eps: float = 1e-3) -> None:
-        super().__init__()
-        self.si_lambda = self._check_lambda(si_lambda)
-        self.eps = _check_eps(eps)
-        self._reset()
+    eps: float
 
-    @property
-    def score(self) -> dict[str, Tensor]:
-        """A copy of the summed path integrals by parameter name."""
-        return self._state.buffers.export("score")
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.eps = _check_eps(self.eps)
 
-    def _window_is_full(self) -> bool:
+    def ends_window(self, steps: int) -> bool:
         return False  # the window is the whole task
 
-    def _use_window(self) -> None:
-        self._state.buffers["score"].add_(self._state.euclidean_score(self.eps))
+    def use_window(self, statistics: RunningStatistics) -> None:
+        statistics.add_euclidean_score(self.eps)
 
-    def _omega(self, per_sample_fisher: PerSampleFisher | None) -> Tensor:
-        return self._state.buffers["score"]
+    def omega(self, statistics: RunningStatistics) -> Omega:
+        return statistics.buffers.views["score"].items()
+
+
+METHODS: dict[str, Callable[..., Method]] = {
+    method.kind: method
+    for method in (EWCPlusPlusMethod, RWalkMethod, PathIntegralMethod)
+}

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
-from typing import Any, Iterator
+from typing import Any
 
 import numpy as np
 import torch

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Container, Mapping, Sequence
+from collections.abc import Container, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.nn.parameter import UninitializedParameter
-
-from .flat_buffers import grew
 
 
 def _wrappers(model: Any) -> list[nn.Module]:
@@ -58,47 +57,6 @@ def as_real(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-@torch.no_grad()
-def weights_fingerprint(model: nn.Module) -> bytes:
-    """A few bytes that are the same only while the trainable weights are."""
-    weights = as_real(tracked(model)).values()
-    measures = torch.sum, torch.linalg.vector_norm
-    summaries = [measure(w.float()) for w in weights for measure in measures]
-    return torch.stack(summaries).cpu().numpy().tobytes() if summaries else b""
-
-
-def refuse_sharded(model: nn.Module) -> None:
-    """Raise for a model of which each rank holds only a part."""
-    for part in (*model.modules(), *model.parameters()):
-        for cls in type(part).__mro__:
-            if cls.__name__ in ("FullyShardedDataParallel", "FSDPModule", "DTensor"):
-                raise ValueError(
-                    f"sharded models are not supported, and this one has a "
-                    f"{cls.__name__}: use DistributedDataParallel"
-                )
-
-
-def check_shapes(
-    model: nn.Module, saved: Mapping[str, Sequence[int]], may_grow: Container[int]
-) -> None:
-    """Refuse a model that lacks a saved parameter, or has it in another shape.
-
-    :param may_grow: the ``id`` of each parameter that may be larger than it was.
-    """
-    everything = {plain_name(n): p for n, p in unwrap(model).named_parameters()}
-    for name, shape in saved.items():
-        parameter = everything.get(name)
-        if parameter is None:
-            found = "has no such parameter"
-        elif isinstance(parameter, UninitializedParameter):
-            continue
-        else:
-            actual = list(as_real({name: parameter})[name].shape)
-            has_grown = id(parameter) in may_grow and grew(shape, actual)
-            if actual == list(shape) or has_grown:
-                continue
-            found = f"has it in shape {actual}"
-        raise ValueError(
-            f"the loaded state is from another model: it has {name!r} in shape "
-            f"{list(shape)}, and this model {found}"
-        )
+def named_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """The model's layers, under the same kind of names."""
+    return {plain_name(name): layer for name, layer in unwrap(model).named_modules()}

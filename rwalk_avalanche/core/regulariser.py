@@ -1,32 +1,44 @@
 """When each equation runs: the life of a task, and of each of its steps.
 
-A driver calls the steps in this order. ``any_loop`` is one driver, and the Avalanche
-plugins are the other::
+A driver calls these in order. ``loop`` has one driver, and ``plugins`` the other::
 
-    _begin_task
-        _new_gradient, which the driver fills;  _before_move;  _after_move;  ...
-    _end_task
+    begin_task
+        step_gradient, which the driver fills;  before_step;  after_step;  ...
+    end_task
+    release
 """
 
 from __future__ import annotations
 
 import warnings
-from abc import ABC, abstractmethod
+from collections.abc import Container, Hashable, Mapping
+from contextlib import ExitStack
 from enum import Enum, auto
-from itertools import compress
-from typing import Any, Callable, Container, Mapping, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.optim import Optimizer
 
-from .checks import check_number, check_stamp, stamp
-from .equations import Importance, Scalar
-from .gradient import StepGradient
-from .parameters import as_real, check_shapes, refuse_sharded, tracked
-from .protection import add_protection
-
-# From whether it is the exact one, and the number of samples, to F by name.
-PerSampleFisher = Callable[[bool, int], Mapping[str, Tensor]]
+from .._stored.states import format_header, upgraded
+from . import model_checks, stability
+from .binding import Binding
+from .checksums import weights_checksum
+from .earlier_states import EarlierStates
+from .flat_buffers import Scalar
+from .gradient import StepGradient, Terms
+from .hooks import (
+    OptimizerWatch,
+    has_running_statistics,
+    hold_running_statistics,
+    watch_saving_and_loading,
+)
+from .methods import DrawSamples, Method
+from .parameters import as_real, named_modules, tracked
+from .penalty import DiagonalPenalty, Penalty, load_penalty
+from .protection import protection_of
+from .running_statistics import RunningStatistics
+from .samples import Samples
 
 
 class Phase(Enum):
@@ -37,298 +49,375 @@ class Phase(Enum):
     UPDATING_WINDOW = auto()
 
 
-class Regulariser(ABC):
-    """Adds λ Σ Ω (θ − θ*)² to the loss. Subclasses say what Ω is."""
+class Regulariser:
+    """Keeps running statistics, and adds a list of penalties to the loss.
 
-    _kind: str  # names the format of the state
-    _fields: Sequence[str]  # what Importance has to track
-    _lambda_name: str  # the attribute that holds λ
+    The first penalty is that of the tasks so far, which λ weighs. Each call of
+    :meth:`protect` appends one, which has its strength in its Ω.
+    """
 
-    def _reset(self) -> None:
-        self._state = Importance(self._fields)
-        self._task_key: list[int] | None = None  # of the task that is open
-        self._parts = 0  # of that task, if it comes in parts
+    def __init__(self, method: Method) -> None:
+        self.method = method
+        self.statistics = RunningStatistics(method.fields)
+        self.task_penalty = DiagonalPenalty()
+        self.protections: list[Penalty] = []
+        self.held_layers: set[str] = set()  # whose running statistics are protected
+        self.lambdas: list[float] = []  # chosen for each task, if λ is "auto"
+        self.task_key: list[int] | None = None  # of the task that is open
+        self.chunks_seen = 0  # of that task, if it comes from an online stream
+        self.latest_penalty: Scalar = 0.0
+        self.is_verified = True  # whether the state is known to fit the model
+        self.earlier_states = EarlierStates()
+        self.phase = Phase.BETWEEN_STEPS
+        self.gradient: StepGradient | None = None  # of the step under way
         self._shapes: dict[str, list[int]] = {}  # of the model as last seen
-        self._verified = True  # whether the state is known to fit the model
-        self._moved_parameters: dict[str, int] = {}
-        self._phase = Phase.BETWEEN_STEPS
-        self._penalty: Scalar = 0.0
-        self._protection: Importance | None = None  # its Ω has its strength in it
-        self._lambdas: list[float] = []  # chosen for each task, if λ is "auto"
-        self._release_model()
-
-    @abstractmethod
-    def _window_is_full(self) -> bool:
-        """Whether the window ends with this step."""
-
-    @abstractmethod
-    def _use_window(self) -> None:
-        """Update F and the score from the window."""
-
-    @abstractmethod
-    def _omega(self, per_sample_fisher: PerSampleFisher | None) -> Tensor:
-        """Ω, flat, at the end of a task."""
-
-    def _on_first_use(self, names: set[str]) -> None:  # noqa: B027
-        """Runs when parameters get their first gradient of a task."""
-
-    def _check_lambda(self, value: Any) -> float | str:
-        if isinstance(value, str) and value == "auto":
-            raise ValueError(
-                f"{self._lambda_name}='auto' needs a training that it can repeat, and "
-                f"so is for the plugins alone"
-            )
-        return check_number(self._lambda_name, value)
-
-    def _may_grow(self, model: nn.Module) -> Container[int]:
-        """The ``id`` of each parameter that may be larger than a loaded state says."""
-        return ()
-
-    # ------------------------------------------------------------------ reading
+        self._moved_parameters: dict[str, int] = {}  # see StepGradient
+        self._binding: Binding | None = None
+        self._largest_diagonals: list[dict[str, float]] = []  # see stability
+        self._is_task_checked = self._expects_change = False
+        self._hooks = ExitStack()
+        self._hooked_layers: set[str] = set()
+        self._optimizers: OptimizerWatch | None = None
+        self._ended_at: tuple[str, int] | None = None  # weights' checksum, and steps
 
     @property
-    def importance(self) -> dict[str, Tensor]:
-        """A copy of Ω by parameter name, as of the end of the last task."""
-        roots = self._state.buffers.views["sqrt_importance"]
-        return {name: root.square() for name, root in roots.items()}
-
-    def penalty(self, model: nn.Module | None = None) -> float:
-        """λ Σ Ω (θ − θ*)², and the term of any protection.
-
-        :param model: the weights to evaluate it at. Without it, the value is the one
-            in the loss of the latest training step.
-        """
-        if model is None:
-            return float(self._penalty)
-        terms = self._penalty_terms()
-        return sum((strength * _penalty_at(own, model) for own, strength in terms), 0.0)
+    def penalties(self) -> list[Penalty]:
+        """That of the tasks, and then the protections."""
+        return [self.task_penalty, *self.protections]
 
     @property
-    def _lambda(self) -> float:
-        given = getattr(self, self._lambda_name)
-        return [0.0, *self._lambdas][-1] if isinstance(given, str) else given
+    def strength(self) -> float:
+        """λ for the task that is open."""
+        given = self.method.strength
+        return [0.0, *self.lambdas][-1] if isinstance(given, str) else given
 
-    def _penalty_terms(self) -> list[tuple[Importance, float]]:
-        """Each Σ Ω (θ − θ*)² in the loss, with its weight."""
-        terms = (
-            [(self._state, self._lambda)] if self._state.tasks and self._lambda else []
-        )
-        return terms if self._protection is None else [*terms, (self._protection, 1.0)]
+    def terms(self) -> Terms:
+        """Each penalty that is in the loss, with its weight."""
+        strength = self.strength if self.statistics.tasks else 0
+        own = [(self.task_penalty, strength)] if strength else []
+        return [*own, *[(protection, 1.0) for protection in self.protections]]
 
-    def _protect(
-        self,
-        model: nn.Module,
-        fisher: Callable[[], Mapping[str, Tensor]],
-        strength: float,
-    ) -> None:
-        strength = check_number("strength", strength)
-        refuse_sharded(model)
-        protection = self._protection or Importance(())
-        add_protection(protection, as_real(tracked(model)), fisher(), strength)
-        self._protection = protection
-        if not self._shapes:
+    @torch.no_grad()
+    def penalty_at(self, model: nn.Module) -> float:
+        """The sum of the terms at this model's weights."""
+        weights = as_real(tracked(model, self.task_penalty.anchor))
+        return sum((weight * own.value(weights) for own, weight in self.terms()), 0.0)
+
+    def protect(self, samples: Samples, strength: float) -> None:
+        """Hold the model of ``samples`` near what it does on them now."""
+        model = samples.model
+        model_checks.refuse_sharded(model)
+        self.protections.append(protection_of(samples, strength))
+        layers = named_modules(model).items() if strength else ()
+        self.held_layers |= {n for n, layer in layers if has_running_statistics(layer)}
+        if self.is_verified:
             self._bind(model)
-        self._release_model()
+        self._unbind()
+        self.hold_layers(model)
 
     # ------------------------------------------------------------------ the model
 
-    def _verify(self, model: nn.Module) -> None:
+    def verify(self, model: nn.Module, may_grow: Container[int] = ()) -> None:
         """Check a state that was loaded without its model."""
-        if not self._verified:
-            check_shapes(model, self._shapes, self._may_grow(model))
-            self._verified = True
+        if not self.is_verified:
+            anchor = self.task_penalty.anchor
+            model_checks.check_shapes(model, self._shapes, anchor, may_grow)
+            self.is_verified = True
 
-    def _release_model(self) -> None:
+    def attach(self, model: nn.Module, optimizer: Optimizer) -> None:
+        """Put the hooks of a task on the model, unless they are there."""
+        if self._optimizers is None:
+            self._optimizers = OptimizerWatch()
+            self._hooks.callback(self._optimizers.close)
+            self._hooks.enter_context(
+                watch_saving_and_loading(
+                    model,
+                    on_save=lambda: self.note_weights(model, keep=True),
+                    on_load=lambda: setattr(self.earlier_states, "were_loaded", True),
+                )
+            )
+        self._optimizers.own = optimizer
+        self.hold_layers(model)
+
+    def hold_layers(self, model: nn.Module) -> None:
+        """While a task trains, keep the running statistics of the protected layers."""
+        if self._optimizers is not None and self.held_layers != self._hooked_layers:
+            layers, new = named_modules(model), self.held_layers - self._hooked_layers
+            found = [layers[name] for name in new if name in layers]
+            self._hooks.enter_context(hold_running_statistics(found))
+            self._hooked_layers = set(self.held_layers)
+
+    def release(self) -> None:
         """Between tasks, nothing here keeps a model alive or ties it to a copy."""
-        self._parameters: dict[str, nn.Parameter] = {}
-        self._optimized: dict[str, nn.Parameter | None] = {}
-        self._optimizer_contents: list[Any] | None = None
-        self._gradient: StepGradient | None = None
-        self._bind_states({})
+        self._recover()
+        self._hooks.close()
+        self._optimizers, self._hooked_layers = None, set()
+        self._unbind()
 
-    def _bind_states(self, values: Mapping[str, Tensor]) -> None:
-        self._state.bind(values)
-        if self._protection is not None:
-            self._protection.bind(values)
+    def _unbind(self) -> None:
+        self._binding = self.gradient = None
+        self._bind_values({})
 
-    def _bind(self, model: nn.Module) -> None:
-        self._parameters = tracked(model, self._state.buffers.templates)
-        values = as_real(self._parameters)
-        self._bind_states(values)
+    def _bind_values(self, values: Mapping[str, torch.Tensor]) -> None:
+        self.statistics.bind(values)
+        for penalty in self.penalties:
+            penalty.bind(values)
+
+    def _bind(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        parameters = tracked(model, self.statistics.buffers.templates)
+        values = as_real(parameters)
+        self._bind_values(values)
         self._shapes = {name: list(value.shape) for name, value in values.items()}
-        self._optimizer_contents = None
+        return parameters
 
-    def _follow(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        """Notice parameters that have appeared, grown or moved since the last step."""
-        # Far quicker than walking the model, and shows any change that can train.
-        contents = [
-            (id(p), p.requires_grad, p.dtype, p.device, p.size())
-            for group in optimizer.param_groups
-            for p in group["params"]
-        ]
-        if contents != self._optimizer_contents:
-            self._bind(model)
-            self._optimizer_contents = contents
-            # No zero_grad() clears the others, so their .grad is a sum over steps.
-            held = {entry[0] for entry in contents}
-            optimized = {
-                name: parameter if id(parameter) in held else None
-                for name, parameter in self._parameters.items()
+    @torch.no_grad()
+    def _rebind(self, model: nn.Module, optimizer: Optimizer) -> Binding:
+        """Follow parameters that have appeared, grown or moved."""
+        self.attach(model, optimizer)
+        if not self._is_task_checked:
+            self._check_model(model)
+        parameters, earlier = self._bind(model), self._binding
+        self._binding, self._largest_diagonals = Binding(parameters, optimizer), []
+        if earlier is None or not self._binding.has_same_parameters(earlier):
+            self.gradient = None  # it was being collected for other parameters
+        if not self._is_task_checked and not self.statistics.task_steps:
+            self._moved_parameters = {
+                name: self._moved_parameters.get(name, 0)
+                for name, theta in as_real(parameters).items()
+                if any(
+                    (own.diagonal(name) * (theta - own.anchor[name])).any()
+                    for own in self.penalties
+                )
             }
-            if [*map(id, optimized.values())] != [*map(id, self._optimized.values())]:
-                self._gradient = None  # it was being collected for other parameters
-            self._optimized = optimized
+        self._is_task_checked, self._expects_change = True, False
+        return self._binding
+
+    def expect_new_parameters(self) -> None:
+        """Make the next step look at the model, even if the optimizer is unchanged."""
+        self._expects_change = True
+
+    def _check_model(self, model: nn.Module) -> None:
+        """It waits for the task's first step, by when a trainer has loaded weights."""
+        if protected := [n for own in self.protections for n in own.held_names()]:
+            model_checks.check_protected(model, protected)
+        if not self.statistics.task_steps:
+            is_first = not self.statistics.tasks
+            for penalty in self.penalties[-1:] if is_first else self.penalties[:1]:
+                model_checks.check_anchor(model, penalty)
 
     # ------------------------------------------------------------------ a task
 
     @torch.no_grad()
-    def _begin_task(self, model: nn.Module, task_key: list[int]) -> None:
+    def begin_task(
+        self, model: nn.Module, optimizer: Optimizer, task_key: list[int]
+    ) -> None:
         """Go on with the open task if it has this key, or else end that one first."""
-        refuse_sharded(model)
-        if task_key != self._task_key:
-            self._end_task(model)
+        self.release()
+        model_checks.refuse_sharded(model)
+        self.forget_earlier_weights()
+        if task_key != self.task_key:
+            self.end_task(model)
         self._bind(model)
-        states = filter(None, (self._state, self._protection))
-        is_away = map(any, zip(*(state.displaced() for state in states)))
-        displaced = compress(self._parameters, is_away)
-        self._moved_parameters = {
-            n: self._moved_parameters.get(n, 0) for n in displaced
-        }
-        self._task_key = task_key
+        self.task_key, self._is_task_checked, self._ended_at = task_key, False, None
+        self.attach(model, optimizer)
 
     @torch.no_grad()
-    def _end_task(
-        self, model: nn.Module, per_sample_fisher: PerSampleFisher | None = None
-    ) -> None:
-        """Set Ω and θ*. A task without a step changes nothing."""
-        state = self._state
-        if not state.task_steps:
+    def end_task(self, model: nn.Module, draw: DrawSamples | None = None) -> None:
+        """Set Ω and θ*. A task without a step changes nothing.
+
+        :param draw: gives samples of the task. Without it, the online F stands.
+        """
+        self._recover()
+        if self._optimizers is not None:
+            self._optimizers.check(model)
+        statistics = self.statistics
+        checksum = self.note_weights(model) if statistics.task_steps else ""
+        if not statistics.task_steps:
             return
         self._bind(model)
-        self._close_window()
-        if state.tasks and self._lambda and state.diverged():
-            warnings.warn(
-                f"training diverged with {self._lambda_name}={self._lambda:g}: the "
-                f"protected weights are huge or not finite. Lower {self._lambda_name} "
-                f"or the learning rate.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        self._consolidate(model, per_sample_fisher)
-        state.count_task()
-        self._task_key = None
+        self.close_window()
+        self._warn_of_divergence()
+        self._consolidate(model, draw, seed=statistics.tasks)
+        self._ended_at = checksum, statistics.task_steps
+        statistics.count_task()
+        self.task_key, self._binding = None, None
 
     @torch.no_grad()
+    def end_task_again(self, model: nn.Module, draw: DrawSamples) -> None:
+        """Set Ω and θ* anew if the weights have changed since :meth:`end_task`."""
+        ended_at, self._ended_at = self._ended_at, None
+        if ended_at and (checksum := weights_checksum(model)) != ended_at[0]:
+            if self._go_back(checksum, steps=ended_at[1]):
+                self.end_task(model, draw)
+            else:
+                self._consolidate(model, draw, seed=self.statistics.tasks - 1)
+            self._unbind()
+        self.forget_earlier_weights()
+
     def _consolidate(
-        self, model: nn.Module, per_sample_fisher: PerSampleFisher | None
+        self, model: nn.Module, draw: DrawSamples | None, seed: int
     ) -> None:
         self._bind(model)
-        self._state.consolidate(self._omega(per_sample_fisher))
+        if draw is not None:
+            self.method.use_samples(self.statistics, draw, seed)
+        self.task_penalty.consolidate(self.method.omega(self.statistics))
+
+    def _warn_of_divergence(self) -> None:
+        """Of held weights that are NaN, or ten times their size from the anchor."""
+        for penalty, _ in self.terms():
+            size = sum(
+                float((penalty.diagonal(name) * (1 + anchor.square())).sum())
+                for name, anchor in penalty.anchor.items()
+            )
+            if not float(penalty.add_gradient((), 0)) <= 200 * size:
+                warnings.warn(
+                    f"training diverged with {self.method.lambda_name}="
+                    f"{self.strength:g}: the protected weights are huge or not finite. "
+                    f"Lower the penalty's weight or the learning rate.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
 
     @torch.no_grad()
-    def _close_window(self) -> None:
-        if self._state.window_steps:
-            self._phase = Phase.UPDATING_WINDOW
-            self._use_window()
-            self._state.clear_window()
-            self._phase = Phase.BETWEEN_STEPS
+    def close_window(self) -> None:
+        """Use the steps of the window, however few."""
+        if self.statistics.window_steps:
+            self.phase = Phase.UPDATING_WINDOW
+            self.method.use_window(self.statistics)
+            self.statistics.clear_window()
+            self.phase = Phase.BETWEEN_STEPS
 
     @torch.no_grad()
     def _recover(self) -> None:
-        """Put the state in order after an exception in the middle of a step."""
-        if self._phase is Phase.UPDATING_WINDOW:
-            self._state.clear_window()
-        elif self._phase is Phase.OPTIMIZER_MOVING:
-            self._state.after_move()
-        self._gradient, self._phase = None, Phase.BETWEEN_STEPS
+        """Put the statistics in order after an exception in the middle of a step."""
+        if self.phase is Phase.UPDATING_WINDOW:
+            self.statistics.clear_window()
+        elif self.phase is Phase.OPTIMIZER_MOVING:
+            self.statistics.after_move()
+        self.gradient, self.phase = None, Phase.BETWEEN_STEPS
+
+    # ------------------------------------------------------------------ earlier weights
+
+    def note_weights(
+        self, model: nn.Module, *, keep: bool = False, pin: Hashable = None
+    ) -> str:
+        """Go back with the weights if they are earlier ones. Returns their checksum.
+
+        :param keep: whether they may come back, so that the state must be kept.
+        """
+        if self.phase is not Phase.BETWEEN_STEPS:  # a closure has saved the weights
+            return ""
+        checksum = weights_checksum(model)
+        self._go_back(checksum, self.statistics.task_steps)
+        if keep:
+            self.earlier_states.keep(
+                lambda: [self.statistics.state_dict(), self.task_penalty.state_dict()],
+                pin,
+            )
+        return checksum
+
+    def forget_earlier_weights(self) -> None:
+        """Free the states that were kept for them."""
+        self.earlier_states = EarlierStates()
+
+    def _go_back(self, checksum: str, steps: int) -> bool:
+        state = self.earlier_states.visit(checksum, steps)
+        if state is not None:
+            self.statistics.load_state_dict(state[0])
+            self.task_penalty = load_penalty(state[1])
+            self._unbind()
+        return state is not None
 
     # ------------------------------------------------------------------ a step
 
-    def _new_gradient(self) -> StepGradient:
-        terms = self._penalty_terms()
-        return StepGradient(self._state, self._optimized, terms, self._moved_parameters)
+    def step_gradient(self, model: nn.Module, optimizer: Optimizer) -> StepGradient:
+        """What collects the gradient of the step that is under way, or begins."""
+        if self.phase is not Phase.BETWEEN_STEPS:
+            self._recover()
+        if self.earlier_states.were_loaded:
+            self.note_weights(model)
+        binding = self._binding
+        if binding is None or self._expects_change or not binding.is_current(optimizer):
+            binding = self._rebind(model, optimizer)
+        if self._optimizers is not None and self._optimizers.others:
+            self._optimizers.own = optimizer
+            self._optimizers.check(model)
+        if self.gradient is None:
+            self.gradient = StepGradient(
+                self.statistics, binding, self.terms(), self._moved_parameters
+            )
+        return self.gradient
 
-    @torch.no_grad()
-    def _before_move(self) -> None:
+    def before_step(self, optimizer: Optimizer) -> None:
         """Count the step, unless it has no gradient."""
-        gradient, state = self._gradient, self._state
-        if gradient is None or gradient.loss_scale is None:
+        gradient, statistics, binding = self.gradient, self.statistics, self._binding
+        if gradient is None or gradient.loss_scale is None or binding is None:
             return
-        self._phase = Phase.UPDATING_WINDOW
-        state.accept_gradient(gradient.loss_scale)
-        if not gradient.used <= state.used:
-            self._on_first_use(gradient.used - state.used)
-            state.used |= gradient.used
-        state.before_move()
-        self._phase = Phase.OPTIMIZER_MOVING
+        self.phase = Phase.UPDATING_WINDOW
+        with torch.no_grad():
+            if binding.maximised:
+                statistics.scale("gradient", binding.maximised, -1)
+            statistics.accept_gradient(gradient.loss_scale)
+            statistics.before_move()
+            self.phase = Phase.OPTIMIZER_MOVING
+            terms, times = gradient.terms, gradient.times_penalised
+            if self.protections and isinstance(optimizer, stability.PLAIN_DESCENT):
+                if len(self._largest_diagonals) != len(terms):
+                    self._largest_diagonals = stability.largest_diagonals(
+                        terms, binding
+                    )
+                largest = self._largest_diagonals
+                stability.limit_stiff_steps(optimizer, binding, terms, largest, times)
 
-    @torch.no_grad()
-    def _after_move(self) -> None:
-        if self._phase is not Phase.OPTIMIZER_MOVING:
+    def after_step(self) -> None:
+        """Read Δθ. At the end of a window, update F and the score."""
+        if self.phase is not Phase.OPTIMIZER_MOVING:
             return
-        self._phase, self._gradient = Phase.UPDATING_WINDOW, None
-        self._state.after_move()
-        self._phase = Phase.BETWEEN_STEPS
-        if self._window_is_full():
-            self._close_window()
+        self.phase, self.gradient = Phase.UPDATING_WINDOW, None
+        with torch.no_grad():
+            self.statistics.after_move()
+        self.phase = Phase.BETWEEN_STEPS
+        if self.method.ends_window(self.statistics.window_steps):
+            self.close_window()
 
     # ------------------------------------------------------------------ saving
 
     def state_dict(self) -> dict[str, Any]:
         """What has been learnt, as tensors and numbers, without the arguments."""
-        if self._phase is not Phase.BETWEEN_STEPS:
+        if self.phase is not Phase.BETWEEN_STEPS:
             self._recover()
         return {
-            **stamp(self._kind),
-            **self._state.state_dict(),
-            "task": self._task_key,
-            "parts": self._parts,
+            **format_header(self.method.kind),
+            **self.statistics.state_dict(),
+            "penalties": [penalty.state_dict() for penalty in self.penalties],
+            "held_layers": sorted(self.held_layers),
+            "task_key": self.task_key,
+            "chunks_seen": self.chunks_seen,
             "shapes": dict(self._shapes),
-            "pulled": dict(self._moved_parameters),
-            "penalty": float(self._penalty),
-            "lambdas": list(self._lambdas),
-            "protection": self._protection and self._protection.state_dict(),
+            "moved_parameters": dict(self._moved_parameters),
+            "latest_penalty": float(self.latest_penalty),
+            "lambdas": list(self.lambdas),
         }
 
     def load_state_dict(
-        self, state: Mapping[str, Any], model: nn.Module | None = None
+        self,
+        state: Mapping[str, Any],
+        model: nn.Module | None = None,
+        may_grow: Container[int] = (),
     ) -> None:
-        """Restore what :meth:`state_dict` returned.
-
-        :param model: checked against the state now. Without it, the model is checked
-            when training starts.
-        :raises ValueError: naming the parameter, if the state is another model's.
-        """
-        check_stamp(state, self._kind)
+        """Restore what :meth:`state_dict` returned. It is checked against ``model``."""
+        state = upgraded(state, self.method.kind)
         if model is not None:
-            check_shapes(model, state["shapes"], self._may_grow(model))
-        self._reset()
-        self._state.load_state_dict(state)
-        self._lambdas = list(state.get("lambdas", ()))
-        if state.get("protection"):
-            self._protection = Importance(())
-            self._protection.load_state_dict(state["protection"])
-        self._task_key, self._parts = state["task"], state["parts"]
-        self._shapes, self._verified = dict(state["shapes"]), model is not None
-        self._moved_parameters, self._penalty = dict(state["pulled"]), state["penalty"]
-
-    def __getstate__(self) -> dict[str, Any]:
-        # Pickle would store a whole flat buffer again for each view of it.
-        blank = object.__new__(type(self))
-        blank._reset()
-        arguments = {k: v for k, v in vars(self).items() if k not in vars(blank)}
-        return {**arguments, "_verified": self._verified, "_saved": self.state_dict()}
-
-    def __setstate__(self, pickled: dict[str, Any]) -> None:
-        self.load_state_dict(pickled.pop("_saved"))
-        self.__dict__.update(pickled)
-
-
-@torch.no_grad()
-def _penalty_at(own: Importance, model: nn.Module) -> float:
-    state = Importance(())  # apart from ours, which must not follow this model
-    state.buffers.fit(own.buffers.templates)
-    for field in "anchor", "sqrt_importance":
-        state.buffers.assign(field, own.buffers.views[field])
-    state.bind(as_real(tracked(model, state.buffers.templates)))
-    return float(state.penalty())
+            anchor = state["penalties"][0]["anchor"]
+            model_checks.check_shapes(model, state["shapes"], anchor, may_grow)
+        self.phase, self.earlier_states = Phase.BETWEEN_STEPS, EarlierStates()
+        self.statistics.load_state_dict(state)
+        self.task_penalty, *protections = map(load_penalty, state["penalties"])
+        self.protections = [*protections]
+        self.held_layers = set(state["held_layers"])
+        self.task_key, self.chunks_seen = state["task_key"], state["chunks_seen"]
+        self._shapes, self.is_verified = dict(state["shapes"]), model is not None
+        self._moved_parameters = dict(state["moved_parameters"])
+        self.latest_penalty, self.lambdas = state["latest_penalty"], [*state["lambdas"]]
+        self._is_task_checked, self._ended_at = False, None
+        self._unbind()

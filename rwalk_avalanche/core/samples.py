@@ -1,39 +1,99 @@
-"""Telling samples apart by their content, whatever they are made of."""
+"""The one way to run a model on samples: for the Fisher, features and selection.
+
+Each driver has a subclass, which knows how its users load a batch and get a loss.
+"""
 
 from __future__ import annotations
 
-import math
-import zlib
-from numbers import Number
-from typing import Any, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import (
+    Any,
+    NamedTuple,
+)
 
-import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-
-def signature(sample: Any) -> float:
-    """A number that differs between samples, and that rounding errors hardly move."""
-    values = np.nan_to_num(
-        np.concatenate([np.zeros(1), *_numbers(sample)]), False, 0, 0, 0
-    )
-    return float((values * (2 + np.cos(np.arange(len(values))))).sum())
+from .no_trace import evaluation_mode
 
 
-def same_signature(first: float, second: float) -> bool:
-    """Whether two signatures are of the same sample."""
-    return math.isclose(first, second, rel_tol=1e-6, abs_tol=1e-5)
+class Prediction(NamedTuple):
+    """What a model made of a batch.
+
+    :ivar logits: its output, or the ``logits`` of an output that has them.
+    :ivar criterion: the function of logits and targets that the loss is, or None where
+        the model or the strategy has a loss of its own.
+    :ivar loss: gives the batch's loss, from logits that may have been adjusted.
+    """
+
+    logits: Any
+    targets: Any
+    criterion: Any
+    loss: Callable[[Any], Tensor]
 
 
-def _numbers(value: Any) -> Iterator[np.ndarray]:
-    if isinstance(value, Tensor):
-        dense = value.detach().cpu().to_dense()
-        value = (dense.abs() if dense.is_complex() else dense).double().numpy()
-    if isinstance(value, (Mapping, list, tuple)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _numbers(item)
-    elif isinstance(value, str):
-        yield np.array([zlib.crc32(value.encode()) % 1000])
-    elif isinstance(value, Number) or hasattr(value, "__array_interface__"):
-        array = np.asarray(value)
-        if array.dtype.kind in "buif":
-            yield array.ravel()
+class Samples(ABC):
+    """Samples, by index, and a model to run on them.
+
+    :ivar chunks: all indices, in groups that fit in one batch.
+    :ivar is_stacked: whether a batch is its samples side by side, without padding.
+    """
+
+    model: nn.Module
+    chunks: list[list[int]]
+    is_stacked: bool
+
+    @abstractmethod
+    def read(self, index: int) -> Any:
+        """One sample."""
+
+    @abstractmethod
+    def collate(self, samples: list[Any]) -> Any:
+        """Their batch, on the model's device."""
+
+    @abstractmethod
+    def predict(self, batch: Any) -> Prediction:
+        """Run the model, inside :meth:`running`."""
+
+    def running(self) -> AbstractContextManager[nn.Module]:
+        """Gives the bare model in eval mode, and leaves no trace of the block."""
+        return evaluation_mode(self.model)
+
+    def adjusted(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The logits as the training loss has them, with −inf for masked classes."""
+        return logits
+
+    def unused_outputs(self, logits: Tensor, classifier: Any) -> Tensor:
+        """Marks the logits that stand for no class, such as a head's padding."""
+        return torch.zeros_like(logits, dtype=torch.bool)
+
+    def load(self, indices: Sequence[int]) -> Any:
+        """The batch of samples that have one shape."""
+        return self.collate([self.read(index) for index in indices])
+
+    def batches(self, chunk: list[int]) -> Iterator[tuple[list[int], Any]]:
+        """The chunk, as a batch for each shape of sample, each with its indices."""
+        by_shape = defaultdict(list)
+        for index in chunk:
+            sample = self.read(index)
+            by_shape[_shape(sample)].append((index, sample))
+        for alike in by_shape.values():
+            yield [index for index, _ in alike], self.collate([s for _, s in alike])
+
+
+def _shape(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return tuple((key, _shape(item)) for key, item in value.items())
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_shape, value))
+    return tuple(getattr(value, "shape", ()))
+
+
+def logits_of(output: Any) -> Any:
+    """The ``logits`` of an output that names them, and otherwise the output."""
+    if isinstance(output, Mapping):
+        return output.get("logits", output)
+    return getattr(output, "logits", output)

@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._stored.pickles import public
 from .checks import check_number
 
 # The decays of the gradient's mean and of its second moments.
 _ADAM_DECAYS, _KERNEL_DECAYS = (0.9, 0.999), (0.95, 0.98)
 _EPSILON = 1e-8
+# A change of basis leaves rounding errors where the gradient has nothing. Below this
+# share of a kernel's largest, a root mean square is not scaled up to a whole step.
+_ROUNDING_FLOOR = 1e-4
+# Adam's options, which this lacks, and the value at which each does nothing.
+_ADAM_OPTIONS = {
+    "weight_decay": 0,
+    "maximize": False,
+    "amsgrad": False,
+    "betas": None,
+    "eps": None,
+}
 
 # The first bases rest on few gradients, so they are renewed sooner, and a kernel's
 # rate rises linearly meanwhile.
@@ -25,18 +38,39 @@ def _is_kernel(parameter: Tensor) -> bool:
 def _eigenvectors(moments: Tensor) -> Tensor:
     # Single precision can fail to converge when many channels have no gradient.
     # A diverged gradient reaches the weights through the mean, as it does with Adam.
-    finite = moments.double().nan_to_num(0, 0, 0)
-    return torch.linalg.eigh(finite).eigenvectors.to(moments.dtype)
+    finite = moments.cpu().double().nan_to_num(0, 0, 0)  # some devices lack doubles
+    return torch.linalg.eigh(finite).eigenvectors.to(moments.dtype).to(moments.device)
+
+
+def _renew_bases(state: dict[str, Any]) -> None:
+    """New eigenbases, with the mean squares carried over as variances."""
+    rows, columns = (_eigenvectors(state[f"{s}_moments"]) for s in ("row", "column"))
+    if "row_basis" in state:
+        left, right = rows.T @ state["row_basis"], state["column_basis"].T @ columns
+        carried = left.square() @ state["mean_square"] @ right.square()
+        # That takes the old coordinates as uncorrelated. The mean shows where they
+        # were not: by Cauchy-Schwarz, its square is at most this multiple of the other.
+        first, second = _KERNEL_DECAYS
+        most = (1 - first) ** 2 / ((1 - second) * (1 - first**2 / second))
+        least = (rows.T @ state["mean"] @ columns).square() / most
+        state["mean_square"] = torch.maximum(carried, least)
+    state["row_basis"], state["column_basis"] = rows, columns
 
 
 def _adam_direction(
-    state: dict[str, Any], mean: Tensor, gradient: Tensor, decays: tuple[float, float]
+    state: dict[str, Any],
+    mean: Tensor,
+    gradient: Tensor,
+    decays: tuple[float, float],
+    floor: float = 0,
 ) -> Tensor:
     """``mean`` over the gradient's root mean square, both corrected for their start."""
     state["mean_square"].lerp_(gradient.square(), 1 - decays[1])
     mean_bias, square_bias = (1 - decay ** state["step"] for decay in decays)
-    scale = (state["mean_square"] / square_bias).sqrt_().add_(_EPSILON)
-    return mean / scale.mul_(mean_bias)
+    scale = (state["mean_square"] / square_bias).sqrt_()
+    if floor:
+        scale = torch.maximum(scale, floor * scale.max())
+    return mean / scale.add_(_EPSILON).mul_(mean_bias)
 
 
 def _kernel_direction(state: dict[str, Any], gradient: Tensor) -> Tensor:
@@ -49,16 +83,29 @@ def _kernel_direction(state: dict[str, Any], gradient: Tensor) -> Tensor:
             state[f"{side}_moments"].addmm_(
                 matrix, matrix.T, beta=square_decay, alpha=1 - square_decay
             )
-        if step in _EARLY_RENEWALS or step % _RENEWAL_INTERVAL == 0:
-            state[f"{side}_basis"] = _eigenvectors(state[f"{side}_moments"])
+    if step in _EARLY_RENEWALS or step % _RENEWAL_INTERVAL == 0:
+        _renew_bases(state)
     rows, columns = state["row_basis"], state["column_basis"]
     mean = state["mean"].lerp_(gradient, 1 - mean_decay)
     direction = _adam_direction(
-        state, rows.T @ mean @ columns, rows.T @ gradient @ columns, _KERNEL_DECAYS
+        state,
+        rows.T @ mean @ columns,
+        rows.T @ gradient @ columns,
+        _KERNEL_DECAYS,
+        _ROUNDING_FLOOR,
     )
     return rows @ direction @ columns.T
 
 
+def _check_options(group: dict[str, Any]) -> None:
+    for name, neutral in _ADAM_OPTIONS.items():
+        if group.get(name, neutral) != neutral:
+            raise ValueError(
+                f"ConvSOAP has no option {name}: a group may set lr and kernel_factor"
+            )
+
+
+@public
 class ConvSOAP(torch.optim.Optimizer):
     """An optimizer with which a small CNN learns more in a step than with Adam.
 
@@ -72,7 +119,8 @@ class ConvSOAP(torch.optim.Optimizer):
     :param params: parameters or groups, as for torch's optimizers.
     :param lr: Adam's learning rate.
     :param kernel_factor: the rate of kernels, as a multiple of ``lr``.
-    :raises ValueError: if no parameter is a kernel.
+    :raises ValueError: if no parameter is a kernel, one is complex, or a group has
+        another of Adam's options, such as ``weight_decay``.
 
     Example::
 
@@ -96,15 +144,26 @@ class ConvSOAP(torch.optim.Optimizer):
                 "parameters has four dimensions, so use Adam"
             )
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As in torch's optimizers."""
+        _check_options(param_group)
+        super().add_param_group(param_group)
+        if any(parameter.is_complex() for parameter in param_group["params"]):
+            self.param_groups.pop()
+            raise ValueError("ConvSOAP does not take complex parameters: use Adam")
+
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. Returns the closure's loss."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for group in self.param_groups:
+            _check_options(group)
+            rate, factor = float(group["lr"]), float(group["kernel_factor"])
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    self._update(parameter, group["lr"], group["kernel_factor"])
+                    with torch.autocast(parameter.device.type, enabled=False):
+                        self._update(parameter, rate, factor)
         return loss
 
     def _update(self, parameter: Any, rate: float, kernel_factor: float) -> None:

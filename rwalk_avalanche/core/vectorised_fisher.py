@@ -1,5 +1,9 @@
 """Squared per-sample gradients of a whole batch at once, with ``torch.vmap``.
 
+It takes a model and a loss that use only the operations in ``_OPERATIONS``, outside
+TorchScript, custom autograd functions and gradient checkpointing. None of those lets
+the code branch on a value, so one sample shows what all samples of its shape will do.
+
 A linear layer's per-sample gradient is δ·aᵀ, whose squares sum to (δ²)ᵀ·a². Weights
 that are used in that way alone are factored, and only the other per-sample gradients
 are ever stored.
@@ -8,18 +12,31 @@ are ever stored.
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any, Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, vmap
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import disable_saved_tensors_hooks
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from .parameters import as_real, plain_name
+from .parameters import as_real
 
 _MAX_ELEMENTS = 2**24  # of per-sample gradients at one time, unless one sample has more
+_CHECKPOINTING = "gradient checkpointing is not vectorised"
+_LISTED = """
+    linear conv1d conv2d conv3d matmul batch_norm layer_norm group_norm dropout
+    dropout2d max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool2d relu
+    relu6 leaky_relu elu gelu silu tanh sigmoid softmax log_softmax add sub rsub mul
+    div neg exp sqrt square clamp nan_to_num sum mean eq ne ge and where masked_fill
+    gather getitem setitem cat stack detach float long view reshape flatten unflatten
+    squeeze unsqueeze permute transpose contiguous shape size dim ndim len device
+    dtype is_cpu is_floating_point
+"""
+_OPERATIONS = frozenset(_LISTED.split())
 
 
 def graph_edges(value: Tensor) -> Iterator[Any]:
@@ -35,27 +52,49 @@ def graph_edges(value: Tensor) -> Iterator[Any]:
 
 
 def vectorised_squares(
-    model: nn.Module, terms_of: Callable[[Any], Tensor], batch: Any
-) -> dict[str, Tensor]:
-    """By parameter name, the sum of (∇ term)² over the batch's samples and terms."""
-    parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
-    names = {id(parameter): name for name, parameter in parameters.items()}
+    model: nn.Module,
+    parameters: Mapping[str, Tensor],
+    terms_of: Callable[[Any], Tensor],
+    batch: Any,
+) -> dict[str, Tensor] | None:
+    """By parameter name, the sum of (∇ term)² over the batch's samples and terms.
+
+    It is None for a model or a batch that is outside this module's limits.
+    """
     leaves, structure = tree_flatten(batch)
     tensors = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
-    module = _OneSample(model, terms_of, leaves, structure)
+    is_scripted = any(isinstance(m, torch.jit.ScriptModule) for m in model.modules())
+    if is_scripted or not all(isinstance(leaf, (Tensor, int)) for leaf in leaves):
+        return None
+    names = {id(parameter): name for name, parameter in parameters.items()}
 
-    with _LinearLayers(names) as survey:
-        terms = module({i: tensor[0] for i, tensor in tensors.items()})
-    # The graph shows every use of a weight, even in TorchScript or a custom Function.
-    ends = (id(getattr(node, "variable", None)) for node in graph_edges(terms))
+    def terms_of_sample(sample: Mapping[int, Tensor]) -> Tensor:
+        own = [
+            sample[i][None] if i in sample else leaf for i, leaf in enumerate(leaves)
+        ]
+        return terms_of(tree_unflatten(own, structure))
+
+    first = {place: tensor[0].clone() for place, tensor in tensors.items()}
+    survey = _Survey(names, [*parameters.values(), *first.values()])
+    try:
+        with disable_saved_tensors_hooks(_CHECKPOINTING), survey:
+            terms = terms_of_sample(first)
+    except RuntimeError as error:
+        if _CHECKPOINTING not in str(error):
+            raise
+        return None
+    nodes = list(graph_edges(terms))
+    ends = (id(getattr(node, "variable", None)) for node in nodes)
     uses = Counter(names[end] for end in ends if end in names)
+    has_custom_function = any(isinstance(node, BackwardCFunction) for node in nodes)
+    if not survey.is_listed or has_custom_function or not uses:
+        return None
     factored = {n: output for n, output in survey.outputs.items() if uses[n] == 1}
     whole = {name: parameters[name] for name in uses if name not in factored}
 
     def run(weights: Any, zeros: Any, sample: Any) -> Any:
-        with _LinearLayers(names, zeros) as layers:
-            replaced = {f"model.{name}": weight for name, weight in weights.items()}
-            return functional_call(module, replaced, (sample,)), layers.inputs
+        with _OwnWeights(names, weights, zeros) as layers:
+            return terms_of_sample(sample), layers.inputs
 
     squares: dict[str, Any] = dict.fromkeys(uses, 0)
     size = max(1, _MAX_ELEMENTS // max(1, sum(p.numel() for p in whole.values())))
@@ -65,9 +104,9 @@ def vectorised_squares(
         zeros = {
             n: _copy_for_each(torch.zeros_like(z), count) for n, z in factored.items()
         }
-        terms, inputs = vmap(run)(weights, zeros, dict(zip(tensors, parts)))
+        sample = dict(zip(tensors, parts))
+        terms, inputs = torch.vmap(run, randomness="same")(weights, zeros, sample)
         varied = {**weights, **zeros}
-        input_squares = {name: _square(inputs[name].flatten(1)) for name in zeros}
         output_squares: dict[str, Any] = dict.fromkeys(zeros, 0)
         for column in terms.T if terms.shape[1] == 1 else terms.T[terms.ne(0).any(0)]:
             gradients = torch.autograd.grad(
@@ -78,9 +117,10 @@ def vectorised_squares(
                     output_squares[name] += _square(gradient.flatten(1))
                 else:
                     squares[name] += _square(gradient).sum(0)
-        for name in zeros:
-            squares[name] += output_squares[name].T @ input_squares[name]
-    return {plain_name(name): square for name, square in squares.items()}
+        for name, own in output_squares.items():
+            if isinstance(own, Tensor):
+                squares[name] += own.T @ _square(inputs[name].flatten(1))
+    return squares if all(isinstance(s, Tensor) for s in squares.values()) else None
 
 
 def _copy_for_each(tensor: Tensor, samples: int) -> Tensor:
@@ -91,53 +131,84 @@ def _square(values: Tensor) -> Tensor:
     return values.detach().to(torch.promote_types(values.dtype, torch.float32)).square()
 
 
-class _OneSample(nn.Module):
-    """From the tensors of one sample, by their places in a batch, to its terms."""
+def _applied_to_one_row(func: Any, args: Any, names: Mapping[int, str]) -> str | None:
+    """The name of the weight, if this call is a linear layer on a single row."""
+    if func is not F.linear or len(args) < 2 or not torch.is_grad_enabled():
+        return None
+    row, weight = args[:2]
+    is_real_matrix = weight.ndim == 2 and not weight.is_complex()
+    is_one_row = is_real_matrix and row.numel() == weight.shape[1]
+    return names.get(id(weight)) if is_one_row else None
 
-    def __init__(
-        self, model: nn.Module, terms_of: Any, leaves: list[Any], structure: Any
-    ) -> None:
+
+class _Survey(TorchFunctionMode):
+    """Finds whether all that is done to a sample and to the weights is listed."""
+
+    def __init__(self, names: Mapping[int, str], varying: list[Tensor]) -> None:
         super().__init__()
-        self.model, self.terms_of = model, terms_of
-        self.leaves, self.structure = leaves, structure
-
-    def forward(self, sample: Mapping[int, Tensor]) -> Tensor:
-        leaves = list(self.leaves)
-        for place, tensor in sample.items():
-            leaves[place] = tensor[None]
-        return self.terms_of(tree_unflatten(leaves, self.structure))
-
-
-class _LinearLayers(TorchFunctionMode):
-    """Watches the weights that are applied to a single row.
-
-    At those named in ``zeros``, it notes the input a, and adds to the output a zero
-    whose gradient is δ.
-    """
-
-    def __init__(
-        self, names: Mapping[int, str], zeros: Mapping[str, Tensor] | None = None
-    ) -> None:
-        super().__init__()
-        self._names, self._zeros = names, zeros or {}
-        self.inputs: dict[str, Tensor] = {}
-        self.outputs: dict[str, Tensor] = {}
+        self._names = names
+        self._varying = {id(tensor): tensor for tensor in varying}  # with the sample
+        self.is_listed = True
+        self.outputs: dict[str, Tensor] = {}  # of the linear layers on a single row
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func is not F.linear or len(args) < 2 or id(args[1]) not in self._names:
-            return result
-        (row, weight), name = args[:2], self._names[id(args[1])]
-        is_real_matrix = weight.ndim == 2 and not weight.is_complex()
-        if (
-            is_real_matrix
-            and row.numel() == weight.shape[1]
-            and torch.is_grad_enabled()
-        ):
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+        if any(id(tensor) in self._varying for tensor in tensors):
+            self.is_listed &= self._is_listed(func, args, kwargs, tensors)
+            self._varying.update({id(part): part for part in tree_leaves(result)})
+        if any(t.requires_grad and id(t) not in self._varying for t in tensors):
+            self.is_listed = False  # it was made where this mode cannot see
+        if name := _applied_to_one_row(func, args, self._names):
             self.outputs[name] = result
-            if name in self._zeros:
-                self.inputs[name] = row.detach()
-                return result + self._zeros[name]
         return result
+
+    def _is_listed(self, func: Any, args: Any, kwargs: Any, tensors: Any) -> bool:
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        is_in_place = name == "__setitem__" or (name[-1] == "_" and name[-2] != "_")
+        if is_in_place and id(args[0]) not in self._varying:
+            return False
+        masks = [t for t in tensors if t.dtype is torch.bool and id(t) in self._varying]
+        if name in ("__getitem__", "__setitem__") and masks:
+            return False
+        if name == "where" and len(args) + len(kwargs) == 1:  # it gives indices
+            return False
+        has_other_use = {"out", "memory_format"} & {*kwargs} or kwargs.get("training")
+        return name.strip("_") in _OPERATIONS and not has_other_use
+
+
+class _OwnWeights(TorchFunctionMode):
+    """Gives one sample its own copy of each of ``weights``, wherever that is used.
+
+    At the layers named in ``zeros``, it notes the input a, and adds to the output a
+    zero whose gradient is δ.
+    """
+
+    def __init__(
+        self,
+        names: Mapping[int, str],
+        weights: Mapping[str, Tensor],
+        zeros: Mapping[str, Tensor],
+    ) -> None:
+        super().__init__()
+        self._names, self._zeros = names, zeros
+        self._own = {
+            key: weights[name] for key, name in names.items() if name in weights
+        }
+        self.inputs: dict[str, Tensor] = {}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = _applied_to_one_row(func, args, self._names)
+        args, kwargs = tree_map(lambda a: self._own.get(id(a), a), (args, kwargs or {}))
+        if func is Tensor.view:  # vmap may have laid the samples out in another way
+            func = Tensor.reshape
+        result = func(*args, **kwargs)
+        if name is None or name not in self._zeros:
+            return result
+        self.inputs[name] = args[0].detach()
+        return result + self._zeros[name]

@@ -1,5 +1,5 @@
-"""Average accuracy, forgetting and intransigence, and their logging."""
+"""Average accuracy, forgetting and intransigence. Nothing here imports Avalanche."""
 
-from .._released_paths import finder
+from .._stored.paths import finder
 
 __getattr__ = finder(__name__)

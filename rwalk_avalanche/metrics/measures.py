@@ -7,12 +7,13 @@ a fraction. Rows may stop at the diagonal. None or NaN marks a missing entry.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from statistics import fmean
-from typing import Any, Optional, Sequence
+from typing import Any
 
 from ..core.checks import check_count
 
-Matrix = Sequence[Sequence[Optional[float]]]
+Matrix = Sequence[Sequence[float | None]]
 
 
 class MissingEntryError(ValueError):

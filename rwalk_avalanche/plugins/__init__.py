@@ -1,5 +1,5 @@
-"""Avalanche plugins: the regularisers, the loss mask and batches from memory."""
+"""The adapters to Avalanche: regularisers, replay, metrics, batches from memory."""
 
-from .._released_paths import finder
+from .._stored.paths import finder
 
 __getattr__ = finder(__name__)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .._stored.pickles import public
 from ..core.checks import check_count, check_number
 
 
@@ -18,6 +19,7 @@ def _check_images(images: Tensor) -> None:
         )
 
 
+@public
 def random_shift_flip(
     images: Tensor, pixels: int | None = None, *, flip: bool = True
 ) -> Tensor:
@@ -44,6 +46,7 @@ def random_shift_flip(
     return windows[torch.arange(count, device=images.device), :, down, right]
 
 
+@public
 def random_warp(images: Tensor, strength: float = 0.15) -> Tensor:
     """Put each image through a random affine map, repeating its edge.
 

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from collections.abc import Callable
+from typing import Any
 
-from .._avalanche.strategies import Strategy
+import torch
+
+from .._avalanche.strategies import Strategy, buffers_of, from_all_ranks
 from .._avalanche.trials import Trial, run_trial, trial_steps
-from ..core.lambda_search import allowed_loss, largest_lambda
+from ..core.lambda_search import (
+    Outcome,
+    allowed_loss,
+    largest_harmless_lambda,
+    largest_lambda,
+)
+from ..core.likelihood import is_classification
+from .gaussian_replay import GaussianReplayPlugin
+from .strategy_samples import StrategySamples
 
 _TRIAL_LENGTH = 0.5  # of the task's steps
 _FIRST_GUESS = 0.003  # λ times the mean of Ω
 _WIDEST = 1e6  # how far λ may go from that guess, either way
+_SCORED_SAMPLES = 1000  # the most of the task, and of each buffer
 
 
 def trial_at(
@@ -23,7 +35,7 @@ def trial_at(
     """A trial in which the regulariser has this λ."""
 
     def prepare(copied: Any) -> None:
-        setattr(copied, copied._lambda_name, strength)
+        copied._regulariser.method.strength = strength
 
     return run_trial(strategy, plugin, prepare, measure, steps)
 
@@ -35,15 +47,38 @@ def choose_lambda(strategy: Strategy, plugin: Any) -> float:
     steps = trial_steps(strategy, _TRIAL_LENGTH)
     if not mean or not steps:
         return 0.0
+    guess, buffers = _FIRST_GUESS / mean, buffers_of(strategy)
 
     def trial(strength: float) -> Trial:
         return trial_at(
             strategy, plugin, strength, lambda s: s.loss.detach().sum(), steps
         )
 
-    guess, free = _FIRST_GUESS / mean, trial(0.0)
-    start = next(filter(None, reversed(plugin.lambdas)), guess)
-    start = min(max(start, guess / _WIDEST), guess * _WIDEST)
-    limit = allowed_loss(free.final, free.first)
-    found = largest_lambda(lambda strength: trial(strength).final, limit, start)
+    def outcome(strength: float) -> Outcome:
+        first, final, trained = trial(strength)
+        datasets = strategy.experience.dataset, *filter(len, buffers)
+        return Outcome(first, final, [_accuracy(trained, data) for data in datasets])
+
+    if buffers or any(isinstance(p, GaussianReplayPlugin) for p in strategy.plugins):
+        found = largest_harmless_lambda(outcome, guess)
+    else:
+        free = trial(0.0)
+        start = next(filter(None, reversed(plugin.lambdas)), guess)
+        start = min(max(start, guess / _WIDEST), guess * _WIDEST)
+        limit = allowed_loss(free.final, free.first)
+        found = largest_lambda(lambda strength: trial(strength).final, limit, start)
     return float(f"{found:.2g}")
+
+
+@torch.no_grad()
+def _accuracy(strategy: Strategy, data: Any) -> float:
+    """As the model predicts at test time, or 0 for targets that are not classes."""
+    order = torch.randperm(len(data), generator=torch.Generator().manual_seed(0))
+    chosen = order[:_SCORED_SAMPLES].tolist()
+    samples, right = StrategySamples(strategy, data.subset(chosen), task_as_int=True), 0
+    with samples.running():
+        for _, batch in (own for c in samples.chunks for own in samples.batches(c)):
+            logits, labels, *_ = samples.predict(batch)
+            if is_classification(logits, labels):
+                right += int((logits.argmax(1) == labels).sum())
+    return from_all_ranks(right)[0] / len(chosen)

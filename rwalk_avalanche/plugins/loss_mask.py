@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import math
-import warnings
-from typing import Any, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 
 from .._avalanche.callback_order import runs_first
-from .._avalanche.experiences import count_part, lacks_boundaries, tasks_in_training
-from .._avalanche.labels import TaskClass, classes_needed_by
+from .._avalanche.experiences import count_chunk, lacks_boundaries, tasks_in_training
 from .._avalanche.strategies import Strategy
-from ..core.checks import check_choice, check_stamp, stamp
-from .loss_shaping import LossShaper, by_head, class_table, head_rows
+from .._stored.pickles import VersionedPickle, public
+from .._stored.states import format_header, upgraded
+from ..core.checks import check_choice
+from ..core.labels import Heads, TaskClass, class_table, head_rows
+from .labels import by_head, classes_needed_by
+from .loss_shaping import LossShaper
 
 HEADS = ("single", "multi")
 
 
-class LossMaskPlugin(LossShaper):
+@public
+class LossMaskPlugin(VersionedPickle, LossShaper):
     """Takes classes out of the training loss, by giving the criterion −inf for them.
 
     ``strategy.mb_output`` and evaluation are not changed.
@@ -33,13 +37,13 @@ class LossMaskPlugin(LossShaper):
         strategy.train(benchmark.train_stream)
     """
 
+    _pickle_kind = "mask"
+
     def __init__(self, head: str = "multi") -> None:
         super().__init__()
         self.head = check_choice("head", head, HEADS)
-        self._parts = 0
-        self._tasks: list[list[TaskClass]] = (
-            []
-        )  # the (head, label) of each, latest last
+        self._chunks_seen = 0
+        self._tasks: list[list[TaskClass]] = []  # by head, the latest task last
         self._tables: tuple[Tensor, Tensor] | None = None
 
     @runs_first
@@ -47,9 +51,9 @@ class LossMaskPlugin(LossShaper):
         self, strategy: Strategy, *args: Any, **kwargs: Any
     ) -> None:
         """Learn the classes of the task that begins."""
-        self._stand_in(strategy)
-        self._parts = count_part(strategy.experience, self._parts)
-        if self._parts > 1 and self._tasks:
+        self._wrap_criterion(strategy)
+        self._chunks_seen = count_chunk(strategy.experience, self._chunks_seen)
+        if self._chunks_seen > 1 and self._tasks:
             return
         for task in tasks_in_training(strategy):
             found = classes_needed_by(self, strategy, task.dataset)
@@ -62,11 +66,9 @@ class LossMaskPlugin(LossShaper):
 
     def _join_the_last_task(self, classes: list[TaskClass]) -> None:
         if self.head == "multi":
-            warnings.warn(
-                "the online stream has no task boundaries (see "
-                "access_task_boundaries), so LossMaskPlugin takes all of it as one "
-                "task",
-                stacklevel=1,
+            raise ValueError(
+                "LossMaskPlugin('multi') needs task boundaries: split the online "
+                "stream with access_task_boundaries=True, or use head='single'"
             )
         last = self._tasks.pop() if self._tasks else []
         self._tasks.append(sorted({*last, *classes}))
@@ -74,7 +76,7 @@ class LossMaskPlugin(LossShaper):
     @runs_first
     def after_training_exp(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         """Stand in for the criterion, which other plugins may call now."""
-        self._stand_in(strategy)
+        self._wrap_criterion(strategy)
 
     def _build_tables(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The group of each (head, label), and each group's offsets."""
@@ -89,7 +91,7 @@ class LossMaskPlugin(LossShaper):
         by_group[-1] = 0  # a label that no experience had keeps every class
         return class_table(groups, -1, logits), by_group
 
-    def _offset(self, strategy: Strategy, logits: Tensor, y: Tensor) -> Tensor | None:
+    def _offset(self, logits: Tensor, heads: Heads, y: Tensor) -> Tensor | None:
         known = self._tables
         if (
             known is None
@@ -98,15 +100,19 @@ class LossMaskPlugin(LossShaper):
         ):
             known = self._tables = self._build_tables(logits)
         groups, offsets = known
-        return offsets[groups[head_rows(strategy, groups), y.clamp(min=0)]]
+        return offsets[groups[head_rows(heads, groups), y.clamp(min=0)]]
 
     def state_dict(self) -> dict[str, Any]:
         """The classes of the experiences so far."""
         tasks = [[list(pair) for pair in task] for task in self._tasks]
-        return {**stamp("LossMaskPlugin"), "tasks": tasks, "parts": self._parts}
+        return {
+            **format_header("LossMaskPlugin"),
+            "tasks": tasks,
+            "chunks_seen": self._chunks_seen,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what :meth:`state_dict` returned."""
-        check_stamp(state, "LossMaskPlugin")
+        state = upgraded(state, "LossMaskPlugin")
         self._tasks = [[(h, label) for h, label in task] for task in state["tasks"]]
-        self._parts, self._tables = state["parts"], None
+        self._chunks_seen, self._tables = state["chunks_seen"], None

@@ -3,54 +3,25 @@
 from __future__ import annotations
 
 import operator
-import warnings
 from copy import copy
-from typing import Any, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .._avalanche.callback_order import OrderFreePlugin, runs_first, runs_last
-from .._avalanche.labels import TaskClass
 from .._avalanche.strategies import (
     Strategy,
-    criterion_of,
+    heads_of_batch,
     install_criterion,
     installed_criterion,
     is_multi_task,
 )
+from ..core.hooks import Hook
+from ..core.labels import Heads
 from ..core.likelihood import is_classification, is_cross_entropy
-
-
-def head_rows(strategy: Strategy, table: Tensor) -> Tensor | int:
-    """Each sample's row in a :func:`class_table`: its task label, or 0 for one head."""
-    if not is_multi_task(strategy.model):
-        return 0
-    tasks, last = strategy.mb_task_id, len(table) - 1
-    return min(tasks, last) if isinstance(tasks, int) else tasks.long().clamp(max=last)
-
-
-def by_head(classes: Iterable[TaskClass], model: nn.Module) -> list[TaskClass]:
-    """(head, label) for each (task, label): a single head is shared by all tasks."""
-    multi_task = is_multi_task(model)
-    return [(task if multi_task else 0, label) for task, label in classes]
-
-
-def class_table(values: dict[TaskClass, Any], fill: Any, logits: Tensor) -> Tensor:
-    """``values`` as a matrix with a column for each logit, on the logits' device.
-
-    A last row of ``fill`` stands for the heads that ``values`` does not know.
-    """
-    heads, width = 2 + max((head for head, _ in values), default=0), logits.shape[1]
-    rows = [[fill] * width for _ in range(heads)]
-    for (head, label), value in values.items():
-        if 0 <= label < width:
-            rows[head][label] = value
-    precise = torch.promote_types(logits.dtype, torch.float32)
-    dtype = precise if isinstance(fill, float) else None
-    on_cpu = torch.tensor(rows, dtype=dtype, device="cpu")
-    return on_cpu if logits.is_cpu else on_cpu.to(logits.device, non_blocking=True)
+from ..core.parameters import unwrap
 
 
 def has_sample_losses(criterion: Any) -> bool:
@@ -67,18 +38,18 @@ class LossShaper(OrderFreePlugin):
     the step. ``strategy.mb_output`` and evaluation never change.
     """
 
-    def _offset(self, strategy: Strategy, logits: Tensor, y: Tensor) -> Tensor | None:
+    def _offset(self, logits: Tensor, heads: Heads, y: Tensor) -> Tensor | None:
         """What to add to the logits. −inf takes a class out."""
         return None
 
-    def _weights(self, strategy: Strategy, logits: Tensor, y: Tensor) -> Tensor | None:
+    def _weights(self, logits: Tensor, heads: Heads, y: Tensor) -> Tensor | None:
         """What to multiply each sample's loss by."""
         return None
 
     def _shapes_loss(self) -> bool:
         return True
 
-    def _stand_in(self, strategy: Strategy) -> None:
+    def _wrap_criterion(self, strategy: Strategy) -> None:
         installed = installed_criterion(strategy)
         if self._shapes_loss() and not isinstance(installed, _ShapedLoss):
             install_criterion(strategy, _ShapedLoss(strategy, installed))
@@ -88,13 +59,13 @@ class LossShaper(OrderFreePlugin):
         self, strategy: Strategy, *args: Any, **kwargs: Any
     ) -> None:
         """Stand in for the criterion, if an evaluation has ended that."""
-        self._stand_in(strategy)
+        self._wrap_criterion(strategy)
 
     @runs_last
     def after_forward(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         """The next call of the criterion is for the step's own batch."""
         if self._shapes_loss():
-            self._stand_in(strategy)
+            self._wrap_criterion(strategy)
             installed_criterion(strategy).begin_step()
 
     @runs_first
@@ -110,10 +81,16 @@ class LossShaper(OrderFreePlugin):
 
     def before_eval(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         """Give the user's criterion back."""
-        install_criterion(strategy, criterion_of(strategy))
+        _unwrap_criterion(strategy)
 
     def _experience_ended(self, strategy: Strategy) -> None:
-        install_criterion(strategy, criterion_of(strategy))
+        _unwrap_criterion(strategy)
+
+
+def _unwrap_criterion(strategy: Strategy) -> None:
+    if isinstance(shaped := installed_criterion(strategy), _ShapedLoss):
+        shaped.stop_watching()
+        install_criterion(strategy, shaped.stands_in_for)
 
 
 def _shapers(strategy: Strategy) -> list[LossShaper]:
@@ -121,11 +98,11 @@ def _shapers(strategy: Strategy) -> list[LossShaper]:
     return [plugin for plugin in plugins if LossShaper in type(plugin).__mro__]
 
 
-def shaped_logits(strategy: Strategy, logits: Tensor, y: Tensor) -> Tensor:
+def shaped_logits(
+    strategy: Strategy, logits: Tensor, heads: Heads, y: Tensor
+) -> Tensor:
     """The logits with all that the strategy's plugins add to them in the loss."""
-    offsets = (
-        shaper._offset(strategy, logits, y.long()) for shaper in _shapers(strategy)
-    )
+    offsets = (shaper._offset(logits, heads, y.long()) for shaper in _shapers(strategy))
     for offset in [offset for offset in offsets if offset is not None]:
         logits = logits + offset
     return logits
@@ -137,9 +114,21 @@ class _ShapedLoss:
     stands_in_for: Any
     strategy: Strategy
     calls_in_step: int | None = None  # None except while the step computes its loss
+    latest_tasks: Heads | None = None  # that a multi-task model was called with
+    hook: Any = None
 
     def __init__(self, strategy: Strategy, criterion: Any) -> None:
         vars(self).update(stands_in_for=criterion, strategy=strategy)
+        if is_multi_task(strategy.model):
+            model, hook = unwrap(strategy.model), Hook(self._note_tasks)
+            vars(self)["hook"] = model.register_forward_pre_hook(hook, with_kwargs=True)
+
+    def _note_tasks(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        vars(self)["latest_tasks"] = args[1] if args[1:] else kwargs.get("task_labels")
+
+    def stop_watching(self) -> None:
+        if self.hook is not None:
+            self.hook.remove()
 
     def begin_step(self) -> None:
         vars(self)["calls_in_step"] = 0
@@ -164,19 +153,20 @@ class _ShapedLoss:
         strategy, criterion = self.strategy, self.stands_in_for
         if self.calls_in_step is not None:
             vars(self)["calls_in_step"] += 1
-        elif is_multi_task(strategy.model):
-            warnings.warn(
-                "another plugin, such as EWCPlugin, GEMPlugin, AGEMPlugin or "
-                "MIRPlugin, computes a loss without saying each sample's task. With a "
-                "multi-task model, that loss has only the heads' own masking.",
-                stacklevel=1,
+        if self.calls_in_step is not None or self.hook is None:
+            return shaped_loss(strategy, criterion, logits, heads_of_batch(strategy), y)
+        heads = self.latest_tasks  # another plugin calls, for a batch of its own
+        if heads is None or (isinstance(heads, Tensor) and heads.numel() != len(y)):
+            raise ValueError(
+                "another plugin computes a loss on logits that are not those of the "
+                "multi-task model's latest call, so their heads are unknown: use "
+                "mixing='pooled' and no mask"
             )
-            return criterion(logits, y)
-        return shaped_loss(strategy, criterion, logits, y)
+        return shaped_loss(strategy, criterion, logits, heads, y)
 
 
 def shaped_loss(
-    strategy: Strategy, criterion: Any, logits: Tensor, y: Tensor
+    strategy: Strategy, criterion: Any, logits: Tensor, heads: Heads, y: Tensor
 ) -> Tensor:
     """The criterion, with all the offsets and weights of the strategy's plugins."""
     if not is_classification(logits, y):
@@ -184,11 +174,9 @@ def shaped_loss(
             "masking and mixing need logits of shape (batch, classes) and integer "
             "labels; with other targets, use mixing='pooled' and no mask"
         )
-    found = (
-        shaper._weights(strategy, logits, y.long()) for shaper in _shapers(strategy)
-    )
+    found = (shaper._weights(logits, heads, y.long()) for shaper in _shapers(strategy))
     weights = [weight for weight in found if weight is not None]
-    logits = shaped_logits(strategy, logits, y)
+    logits = shaped_logits(strategy, logits, heads, y)
     smoothed = getattr(criterion, "label_smoothing", 0) and is_cross_entropy(criterion)
     if not weights and not smoothed:
         return criterion(logits, y)

@@ -2,50 +2,57 @@
 
 from __future__ import annotations
 
-import warnings
 from functools import partial
 from typing import Any
 
 from avalanche.benchmarks.utils import AvalancheDataset
-from avalanche.distributed import DistributedHelper
 from avalanche.evaluation.metric_results import MetricValue
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from .._avalanche.callback_order import OrderFreePlugin, runs_first, runs_last
-from .._avalanche.early_stopping import EarlierWeights
-from .._avalanche.experiences import count_part, ends_task, is_online, task_key
+from .._avalanche.experiences import count_chunk, ends_task, is_online, task_key
 from .._avalanche.strategies import Strategy, growing_parameters, is_multi_task
-from ..core.methods import EWCPlusPlusMethod, PathIntegralMethod, RWalkMethod
-from ..core.parameters import ddp_wrapper, unwrap, weights_fingerprint
-from ..core.plain_data import LossFunction, fisher_of_data
+from .._stored.pickles import Attributes, public
+from ..core import ranks
+from ..core.data_samples import DataSamples, LossFunction
+from ..core.fisher import refuse_batch_statistics
+from ..core.holder import FISHER, SCORE, RegulariserHolder, method_argument
+from ..core.methods import EWCPlusPlusMethod, Method, PathIntegralMethod, RWalkMethod
+from ..core.model_checks import refuse_sharded
+from ..core.parameters import ddp_wrapper, unwrap
 from ..core.protection import DEFAULT_STRENGTH
 from ..core.regulariser import Regulariser
-from .fisher_pass import fisher_of_task
 from .lambda_choice import choose_lambda
+from .step_watch import StepWatch
+from .strategy_samples import samples_of_task
 
 
-class RegulariserPlugin(Regulariser, OrderFreePlugin):
+class _SamplesWithTasks(DataSamples):
+    def call_model(self, batch: Any) -> Any:
+        return unwrap(self.model)(batch[0], int(batch[-1][0]))
+
+
+class RegulariserPlugin(RegulariserHolder, OrderFreePlugin):
     """Drives a regulariser from Avalanche's callbacks."""
 
-    def _reset(self) -> None:
-        super()._reset()
-        self._earlier_weights = EarlierWeights()
-        self._consolidated_at: bytes | None = None  # a fingerprint of the weights
-        self._has_unseen_batches = False  # whose step has reached no callback here
-        self._last_task_steps = 0
-        self._awaits_other_ranks = False
+    def __init__(self, method: Method) -> None:
+        super().__init__()
+        self._regulariser, self._watch = Regulariser(method), StepWatch()
 
-    def _may_grow(self, model: nn.Module) -> set[int]:
+    def _helpers_as_data(self) -> Attributes:
+        return {**super()._helpers_as_data(), "_watch": None}
+
+    def _helpers_from_data(self, pickled: Attributes) -> Attributes:
+        return {**super()._helpers_from_data(pickled), "_watch": StepWatch()}
+
+    def _growing_parameters(self, model: nn.Module) -> set[int]:
         return growing_parameters(model)
-
-    def _check_lambda(self, value: Any) -> float | str:
-        is_auto = isinstance(value, str) and value == "auto"
-        return value if is_auto else super()._check_lambda(value)
 
     @property
     def lambdas(self) -> list[float]:
         """The λ that ``"auto"`` chose for each task. The first task's is 0."""
-        return list(self._lambdas)
+        return list(self._regulariser.lambdas)
 
     def protect(
         self,
@@ -59,180 +66,182 @@ class RegulariserPlugin(Regulariser, OrderFreePlugin):
         """Hold the model near what it knows now, through all later tasks.
 
         It adds strength · Σ (F / max F)·(θ − θ₀)² to the loss, whatever λ is. F is the
-        empirical Fisher of the trainable weights, and θ₀ their values now. No weight
-        changes here, and a second call adds to the first.
+        empirical Fisher of the trainable weights, and θ₀ their values now. BatchNorm
+        keeps its running statistics, and trains with them. No weight changes here, and
+        a second call adds to the first.
 
         :param data: a dataset or ``DataLoader`` of what the model knows. A batch is
             ``(input, target, ...)``, or a mapping of keyword arguments and ``labels``.
-        :param loss_function: of the output and the target. By default, cross-entropy.
+        :param loss_function: of the output and the target. The default is the model's
+            own loss, or else cross-entropy.
         :param strength: the weight of this term.
         :param samples: how many random samples of ``data`` F is taken on.
         """
-
-        def call_with_task(batch: Any) -> Any:
-            return unwrap(model)(batch[0], int(batch[-1][0]))
-
         data = data.eval() if isinstance(data, AvalancheDataset) else data
-        call_model = call_with_task if is_multi_task(model) else None
-        arguments = model, data, loss_function, False, samples, 0, call_model
-        self._protect(model, partial(fisher_of_data, *arguments), strength)
+        kind = _SamplesWithTasks if is_multi_task(model) else DataSamples
+        known = kind(model, data, loss_function, count=samples, seed=0)
+        self._regulariser.protect(known, strength)
 
     # ------------------------------------------------------------------ a task begins
 
-    def _choose_lambda(self, strategy: Strategy) -> None:
-        """If λ is "auto" and this task has none yet, choose one and log it."""
-        tasks = self._state.tasks
-        if getattr(self, self._lambda_name) != "auto" or len(self._lambdas) > tasks:
-            return
-        if is_online(strategy.experience):
-            raise ValueError(
-                f"{self._lambda_name}='auto' needs whole tasks, not an online stream"
-            )
-        chosen = choose_lambda(strategy, self) if tasks else 0.0
-        self._lambdas += [0.0] * (tasks - len(self._lambdas)) + [chosen]
-        name = f"Lambda/train_phase/train_stream/{type(self).__name__}"
-        if strategy.evaluator is not None:  # a trial has none
-            value = MetricValue(self, name, chosen, strategy.clock.train_iterations)
-            strategy.evaluator.publish_metric_value(value)
-
     def before_training(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         """Check a loaded state against the model."""
-        self._verify(strategy.model)
+        self._regulariser.verify(strategy.model, growing_parameters(strategy.model))
 
     @runs_last
     def before_training_exp(
         self, strategy: Strategy, *args: Any, **kwargs: Any
     ) -> None:
-        """Begin a task, unless this is a later part of one."""
-        self._recover()
-        self._parts = count_part(strategy.experience, self._parts)
-        self._earlier_weights = EarlierWeights(strategy.plugins)
-        self._has_unseen_batches = False
-        if self._parts > 1:
-            self._task_key = task_key(strategy.experience)
-            return
-        self._bind(strategy.model)
-        self._close_window()  # of an interrupted experience
-        self._begin_task(strategy.model, task_key(strategy.experience))
-        if DistributedHelper.world_size > 1 and not ddp_wrapper(strategy.model):
-            warnings.warn(
-                "the model is not wrapped in DistributedDataParallel, so each rank "
-                "gets its own weights and importances",
-                stacklevel=2,
-            )
-
-    # ------------------------------------------------------------------ a step
-
-    @runs_last
-    def before_backward(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
-        """Arrange to read g, and add the penalty's gradient, as the pass ends."""
-        self._follow(strategy.model, strategy.optimizer)
-        self._gradient = self._gradient or self._new_gradient()
-        self._gradient.watch(strategy.loss)
-        ddp = ddp_wrapper(strategy.model)
-        self._awaits_other_ranks = bool(ddp and not ddp.require_backward_grad_sync)
-
-    @runs_first
-    def after_backward(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
-        """Add the penalty's value to ``strategy.loss``."""
-        self._penalty = 0.0
-        if self._gradient is not None:
-            self._gradient.stop_watching()
-            if self._gradient.penalty is not None:
-                self._penalty = self._gradient.penalty
-                strategy.loss = strategy.loss + self._penalty
-
-    @runs_last
-    def before_update(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
-        """Count the step. A gradient under ``no_sync`` joins the next one instead."""
-        if not self._awaits_other_ranks:
-            self._before_move()
-
-    @runs_first
-    def after_update(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
-        """Read Δθ. At the end of a window, update F and the score."""
-        self._after_move()
-
-    def after_eval(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
-        """Look at the model again: evaluation grows heads that no optimizer has."""
-        self._optimizer_contents = None
-
-    # ------------------------------------------------------------------ early stopping
+        """Begin a task, unless this is a later chunk of one."""
+        regulariser, model, key = (
+            self._regulariser,
+            strategy.model,
+            task_key(strategy.experience),
+        )
+        regulariser.release()
+        regulariser.chunks_seen = count_chunk(
+            strategy.experience, regulariser.chunks_seen
+        )
+        if regulariser.chunks_seen > 1:
+            regulariser.task_key = key
+        else:
+            if regulariser.method.needs_samples:
+                refuse_batch_statistics(model)
+            refuse_sharded(model)
+            _refuse_separate_ranks(model)
+            regulariser.close_window()  # of an interrupted experience
+            regulariser.begin_task(model, strategy.optimizer, key)
+        self._watch.begin(strategy, regulariser)
 
     @runs_last
     def before_training_epoch(
         self, strategy: Strategy, *args: Any, **kwargs: Any
     ) -> None:
-        """Choose λ. Keep the state with the best weights, and go back when they do."""
+        """Choose λ, and keep the running sums of early stopping's best weights."""
+        self._regulariser.attach(strategy.model, strategy.optimizer)
         self._choose_lambda(strategy)
-        self._follow_early_stopping(strategy)
+        self._watch.keep_best_states(strategy, self._regulariser)
+
+    def _choose_lambda(self, strategy: Strategy) -> None:
+        """If λ is "auto" and this task has none yet, choose one and log it."""
+        method, lambdas = self._regulariser.method, self._regulariser.lambdas
+        tasks = self._regulariser.statistics.tasks
+        if not method.is_automatic or len(lambdas) > tasks:
+            return
+        if is_online(strategy.experience):
+            raise ValueError(
+                f"{method.lambda_name}='auto' needs whole tasks, not an online stream"
+            )
+        chosen = choose_lambda(strategy, self) if tasks else 0.0
+        lambdas += [0.0] * (tasks - len(lambdas)) + [chosen]
+        name = f"Lambda/train_phase/train_stream/{type(self).__name__}"
+        if strategy.evaluator is not None:  # a trial has none
+            value = MetricValue(self, name, chosen, strategy.clock.train_iterations)
+            strategy.evaluator.publish_metric_value(value)
+
+    # ------------------------------------------------------------------ a step
 
     @runs_last
     def before_training_iteration(
         self, strategy: Strategy, *args: Any, **kwargs: Any
     ) -> None:
-        """The same, for early stopping between iterations."""
-        if self._earlier_weights.stoppers:
-            self._follow_early_stopping(strategy)
-        self._has_unseen_batches = not self._state.task_steps
+        """Keep the running sums for early stopping between iterations."""
+        if self._watch.stoppers:
+            self._watch.keep_best_states(strategy, self._regulariser)
+
+    @runs_last
+    def before_backward(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+        """Arrange to read g, and add the penalty's gradient, as the pass ends."""
+        model = strategy.model
+        self._regulariser.step_gradient(model, strategy.optimizer).watch(strategy.loss)
+        ddp = ddp_wrapper(model)
+        self._watch.awaits_ranks = (
+            ddp is not None and not ddp.require_backward_grad_sync
+        )
+
+    @runs_first
+    def after_backward(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+        """Add the penalty's value to ``strategy.loss``."""
+        if (gradient := self._regulariser.gradient) is not None:
+            gradient.stop_watching()
+            self._regulariser.latest_penalty = gradient.penalty
+            strategy.loss = gradient.penalised(strategy.loss)
+
+    @runs_last
+    def before_update(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+        """Count the step. A gradient under ``no_sync`` joins the next one instead."""
+        if not self._watch.awaits_ranks:
+            self._regulariser.before_step(strategy.optimizer)
+        self._watch.before_update(strategy)
+
+    @runs_first
+    def after_update(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+        """Read Δθ. At the end of a window, update F and the score."""
+        self._regulariser.after_step()
+        self._watch.after_update(strategy)
+
+    def after_eval(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+        """Look at the model again: evaluation grows heads that no optimizer has."""
+        self._regulariser.expect_new_parameters()
 
     @runs_last
     def after_training_epoch(
         self, strategy: Strategy, *args: Any, **kwargs: Any
     ) -> None:
         """Note the weights, to know them if they come back."""
-        self._earlier_weights.note_epoch(strategy, self._state.task_steps)
+        if strategy.train_epochs > 1:
+            self._refuse_unseen_steps(strategy)
+            self._regulariser.note_weights(strategy.model)
 
-    def _follow_early_stopping(self, strategy: Strategy) -> None:
-        steps = self._state.task_steps
-        if self._earlier_weights.note_best(strategy, steps, self._state.state_dict):
-            self._roll_back(strategy, steps)
-
-    def _roll_back(self, strategy: Strategy, steps: int) -> bool:
-        name = type(self).__name__
-        state = self._earlier_weights.state_to_restore(strategy, steps, name)
-        if state is not None:
-            self._state.load_state_dict(state)
-            self._release_model()
-            self._has_unseen_batches = False
-        return state is not None
+    def _refuse_unseen_steps(self, strategy: Strategy) -> None:
+        own = type(self)
+        is_replaced = (own.before_backward, own.before_update) != (
+            RegulariserPlugin.before_backward,
+            RegulariserPlugin.before_update,
+        )
+        if not is_replaced and self._watch.has_missed_steps(
+            strategy, self._regulariser
+        ):
+            raise ValueError(
+                f"{own.__name__} saw no step, yet the weights changed: "
+                f"{type(strategy).__name__} trains without the before_backward and "
+                f"before_update callbacks. Use RWalk(model).task(optimizer) around "
+                f"train()."
+            )
 
     # ------------------------------------------------------------------ a task ends
 
     @runs_first
     def after_training_exp(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         """At the end of a task, set Ω and θ*."""
-        self._recover()
-        if self._has_unseen_batches and not self._state.task_steps:
-            warnings.warn(
-                f"{type(self).__name__} saw no step, and so does nothing: "
-                f"{type(strategy).__name__} trains without the before_backward and "
-                f"before_update callbacks, or without gradients",
-                stacklevel=2,
-            )
-        self._roll_back(strategy, self._state.task_steps)
-        self._last_task_steps, self._consolidated_at = self._state.task_steps, None
-        if self._state.task_steps and ends_task(strategy.experience, self._parts):
-            self._end_task(strategy.model, self._per_sample_fisher(strategy))
-            self._consolidated_at = weights_fingerprint(strategy.model)
-        self._release_model()
+        regulariser = self._regulariser
+        try:
+            self._refuse_unseen_steps(strategy)
+            if ends_task(strategy.experience, regulariser.chunks_seen):
+                regulariser.end_task(strategy.model, partial(samples_of_task, strategy))
+        finally:
+            regulariser.release()
 
     def _experience_ended(self, strategy: Strategy) -> None:
         """Set Ω and θ* again if another plugin has changed the weights since."""
-        earlier = self._consolidated_at
-        if earlier is not None and earlier != weights_fingerprint(strategy.model):
-            if self._roll_back(strategy, self._last_task_steps):
-                self._end_task(strategy.model, self._per_sample_fisher(strategy))
-            else:
-                self._consolidate(strategy.model, self._per_sample_fisher(strategy, -1))
-            self._release_model()
-        self._earlier_weights, self._consolidated_at = EarlierWeights(), None
-
-    def _per_sample_fisher(self, strategy: Strategy, task_offset: int = 0) -> Any:
-        return partial(fisher_of_task, strategy, seed=self._state.tasks + task_offset)
+        self._watch.end()
+        self._regulariser.release()
+        draw = partial(samples_of_task, strategy)
+        self._regulariser.end_task_again(strategy.model, draw)
 
 
-class EWCPlusPlusPlugin(EWCPlusPlusMethod, RegulariserPlugin):
+def _refuse_separate_ranks(model: nn.Module) -> None:
+    layers = model.modules() if ranks.world_size() > 1 else None
+    if layers and not any(isinstance(own, DistributedDataParallel) for own in layers):
+        raise ValueError(
+            "the model is not wrapped in DistributedDataParallel, so each rank would "
+            "get its own importances. If you reduce gradients by hand, use "
+            "RWalk(model).task(optimizer), which reads them at the optimizer's step."
+        )
+
+
+@public
+class EWCPlusPlusPlugin(RegulariserPlugin):
     """EWC++ (Chaudhry et al., 2018): RWalk without the score, Ω = F / max F.
 
     The arguments are those of :class:`RWalkPlugin`, without ``eps``.
@@ -245,8 +254,26 @@ class EWCPlusPlusPlugin(EWCPlusPlusMethod, RegulariserPlugin):
         assert max(omega.max() for omega in plugin.importance.values()) == 1
     """
 
+    ewc_lambda, ewc_alpha = method_argument("strength"), method_argument("alpha")
+    delta_t = method_argument("delta_t")
+    fisher = FISHER
 
-class RWalkPlugin(RWalkMethod, RegulariserPlugin):
+    def __init__(
+        self,
+        ewc_lambda: float | str = 0.1,
+        ewc_alpha: float = 0.9,
+        delta_t: int = 10,
+        *,
+        fisher: str = "online",
+        fisher_samples: int = 500,
+    ) -> None:
+        super().__init__(
+            EWCPlusPlusMethod(ewc_lambda, ewc_alpha, delta_t, fisher, fisher_samples)
+        )
+
+
+@public
+class RWalkPlugin(RegulariserPlugin):
     """Riemannian Walk (Chaudhry et al., 2018, https://arxiv.org/abs/1801.10112).
 
     After each window of ``delta_t`` steps::
@@ -280,8 +307,27 @@ class RWalkPlugin(RWalkMethod, RegulariserPlugin):
             print(name, omega.mean(), plugin.fisher[name].mean())
     """
 
+    ewc_lambda, ewc_alpha = method_argument("strength"), method_argument("alpha")
+    delta_t, eps = method_argument("delta_t"), method_argument("eps")
+    fisher, score = FISHER, SCORE
 
-class PathIntegralPlugin(PathIntegralMethod, RegulariserPlugin):
+    def __init__(
+        self,
+        ewc_lambda: float | str = 0.1,
+        ewc_alpha: float = 0.9,
+        delta_t: int = 10,
+        *,
+        eps: float = 1e-3,
+        fisher: str = "online",
+        fisher_samples: int = 500,
+    ) -> None:
+        super().__init__(
+            RWalkMethod(ewc_lambda, ewc_alpha, delta_t, fisher, fisher_samples, eps)
+        )
+
+
+@public
+class PathIntegralPlugin(RegulariserPlugin):
     """The path integral (Zenke et al., 2017), the PI of the RWalk paper.
 
     After each experience, with sums over all of its steps::
@@ -298,3 +344,9 @@ class PathIntegralPlugin(PathIntegralMethod, RegulariserPlugin):
         strategy.train(benchmark.train_stream)
         print(plugin.penalty())
     """
+
+    si_lambda, eps = method_argument("strength"), method_argument("eps")
+    score = SCORE
+
+    def __init__(self, si_lambda: float | str = 0.1, *, eps: float = 1e-3) -> None:
+        super().__init__(PathIntegralMethod(si_lambda, eps))

@@ -1,5 +1,5 @@
-"""Choosing samples to remember, keeping them, and mixing them into training."""
+"""Exemplars, Gaussians and class offsets. Nothing here imports Avalanche."""
 
-from .._released_paths import finder
+from .._stored.paths import finder
 
 __getattr__ = finder(__name__)

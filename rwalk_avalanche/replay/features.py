@@ -1,35 +1,34 @@
-"""One pass over a dataset that yields a value a sample, from logits and features."""
+"""One pass over samples that yields a value for each, from logits and features."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any, Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._avalanche.extra_passes import BatchReader, batch_targets, evaluating, predict
-from .._avalanche.labels import class_labels
-from .._avalanche.strategies import Strategy, criterion_of, is_multi_task
-from ..core.parameters import plain_name
-from ..plugins.loss_shaping import shaped_logits
+from ..core.labels import class_labels
+from ..core.parameters import named_modules
+from ..core.samples import Prediction, Samples
 
 
 @dataclass
 class Observation:
     """What one batch showed."""
 
-    strategy: Strategy
-    output: Tensor | None = None
+    samples: Samples
+    layer_name: str | None
+    prediction: Prediction = field(init=False)
     classifier: Any = None  # the last layer that ran with a weight matrix
     classifier_input: Tensor | None = None
-    layer_name: str | None = None
     layer_output: Tensor | None = None
 
     @property
     def labels(self) -> Tensor:
-        return class_labels(batch_targets(self.strategy), criterion_of(self.strategy))
+        return class_labels(self.prediction.targets, self.prediction.criterion)
 
     @property
     def layer(self) -> Tensor:
@@ -50,38 +49,35 @@ class Observation:
     @property
     def logits(self) -> Tensor:
         """The output, with −inf for masked classes, and without padding."""
-        assert self.output is not None
-        logits, model = self.output, self.strategy.model
+        logits = self.prediction.logits
+        if not isinstance(logits, Tensor):
+            raise ValueError(
+                f"this rule needs logits, and the model's output is a "
+                f"{type(logits).__name__} that has none by that name"
+            )
         if logits.ndim == 1 or logits.shape[1] == 1:  # one logit for two classes
             return nn.functional.pad(logits.reshape(-1, 1), (1, 0))
-        out = shaped_logits(self.strategy, logits, self.labels).isneginf()
-        for module in model.modules():
-            if getattr(module, "masking", False) and hasattr(module, "mask_value"):
-                out |= (logits == module.mask_value).all(0)
-        if is_multi_task(model) and self.classifier is not None:
-            out[:, len(self.classifier.weight) :] = True
+        out = self.samples.adjusted(logits, self.labels).isneginf()
+        out |= self.samples.unused_outputs(logits, self.classifier)
         out &= ~out.all(1, keepdim=True)  # nothing left, as for a class never trained
         return logits.masked_fill(out, -torch.inf)
 
 
 def find_layer(model: nn.Module, name: str) -> nn.Module:
     """The submodule of this name, or an error that lists the names."""
-    modules = {plain_name(path): module for path, module in model.named_modules()}
-    if name not in modules:
-        known = ", ".join(filter(None, modules))
+    layers = named_modules(model)
+    if name not in layers:
+        known = ", ".join(filter(None, layers))
         raise ValueError(f"the model has no layer {name!r}; it has {known}")
-    return modules[name]
+    return layers[name]
 
 
 @torch.no_grad()
 def observe(
-    strategy: Strategy,
-    data: Any,
-    read: Callable[[Observation], Tensor],
-    layer: str | None,
+    samples: Samples, read: Callable[[Observation], Tensor], layer: str | None
 ) -> Tensor:
-    """``read`` of each batch, joined in the order of ``data``, which is not empty."""
-    seen = Observation(strategy, layer_name=layer)
+    """``read`` of each batch, joined in the order of ``samples``, at least one."""
+    seen = Observation(samples, layer)
 
     def note_classifier(module: nn.Module, args: Any, output: Any) -> None:
         if args:
@@ -93,19 +89,23 @@ def observe(
 
     order: list[int] = []
     values = []
-    with evaluating(strategy) as model, ExitStack() as hooks:
+    with samples.running() as model, ExitStack() as hooks:
         if layer is not None:
             named = find_layer(model, layer)
             hooks.enter_context(named.register_forward_hook(note_layer))
         for module in model.modules():
             if getattr(getattr(module, "weight", None), "ndim", 0) >= 2:
                 hooks.enter_context(module.register_forward_hook(note_classifier))
-        reader = BatchReader(strategy, data)
-        for indices in reader.chunks():
-            reader.load(indices)
-            seen.output = predict(strategy)
-            values.append(read(seen))
-            order += indices
+        for chunk in samples.chunks:
+            for indices, batch in samples.batches(chunk):
+                seen.prediction = samples.predict(batch)
+                values.append(read(seen))
+                order += indices
+    if len({own.shape[1:] for own in values}) > 1:
+        raise ValueError(
+            "the features differ in shape from sample to sample: give as layer_name a "
+            "layer whose output does not"
+        )
     joined = torch.cat(values)
     if not joined.isfinite().all():
         raise ValueError(
@@ -114,3 +114,16 @@ def observe(
     if order == sorted(order):
         return joined
     return joined[torch.tensor(order).argsort()]
+
+
+@torch.no_grad()
+def layers_up_to(samples: Samples, name: str) -> list[nn.Module]:
+    """The layers that have run, on the first sample, when the named one ends."""
+    ended: list[nn.Module] = []
+    with samples.running() as model, ExitStack() as hooks:
+        for layer in model.modules():
+            if not isinstance(layer, torch.jit.ScriptModule):
+                hook = layer.register_forward_hook(lambda own, *_: ended.append(own))
+                hooks.enter_context(hook)
+        samples.predict(samples.load(samples.chunks[0][:1]))
+    return ended[: ended.index(find_layer(samples.model, name)) + 1]

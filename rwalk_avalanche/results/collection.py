@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterable
+from typing import TYPE_CHECKING, Any
 
 from .files import load_result
 
@@ -18,12 +19,14 @@ class Results(list):
 
     :ivar failures: a message for each run or file that failed.
     :ivar reused: the results that were stored already, and so not trained again.
+    :ivar reusable: how many stored runs were trained again for lack of ``resume``.
     """
 
     def __init__(self, results: Iterable[dict[str, Any]] = ()) -> None:
         super().__init__(results)
         self.failures: list[str] = []
         self.reused: list[dict[str, Any]] = []
+        self.reusable = 0
 
     def table(self) -> str:
         """The means over seeds as text, and which runs were reused."""
@@ -38,6 +41,7 @@ class Results(list):
             f"Reused: {name}, seeds {' '.join(map(str, sorted(found)))}"
             for name, found in seeds.items()
         ]
+        lines += [could_have_reused(self.reusable)] if self.reusable else []
         return "\n".join([as_text(sections(self)) if self else "No results.", *lines])
 
     def __str__(self) -> str:
@@ -63,6 +67,14 @@ class Results(list):
         if not self:
             raise ValueError("there are no results to report")
         write_report(self, Path(folder))
+
+
+def could_have_reused(count: int) -> str:
+    """What ``compare`` says of stored runs that it trains again."""
+    return (
+        f"{count} stored {'run' if count == 1 else 'runs'} could have been reused, "
+        f"with resume=True. A file that a new run replaces moves to earlier/."
+    )
 
 
 def load_results(folder: str | os.PathLike[str]) -> Results:

@@ -7,10 +7,11 @@ import json
 import os
 import platform
 import re
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any
 
 from .. import __version__
 from .._atomic import atomic_write
@@ -40,9 +41,9 @@ def slug(text: str) -> str:
     return re.sub(r"[^a-z0-9+]+", "-", text.lower()).strip("-")[:100]
 
 
-def file_stem(config: Mapping[str, Any], data_digest: str = "") -> str:
+def file_stem(config: Mapping[str, Any]) -> str:
     """A file name that no other configuration has."""
-    text = json.dumps(config, sort_keys=True) + data_digest
+    text = json.dumps(config, sort_keys=True)
     digest = hashlib.sha256(text.encode()).hexdigest()[:12]
     stored = f"m{config['exemplars']}" if config.get("exemplars") else ""
     parts = slug(config["method"]), config["head"], stored, f"seed{config['seed']}"
@@ -132,12 +133,7 @@ def save_result(
     tasks = range(1, len(accuracy) + 1)
     matrix = [[entry(accuracy, k, j) for j in tasks[:k]] for k in tasks]
     config = {"dataset": dataset, "tasks": len(matrix), "method": name, "head": head}
-    config = {**config, "seed": seed}
-    if clashes := sorted({*config} & {*(settings or ())}):
-        raise ValueError(
-            f"settings cannot have {', '.join(clashes)}: use the arguments"
-        )
-    config = json.loads(json.dumps({**config, **(settings or {})}, default=_plain))
+    config = with_settings({**config, "seed": seed}, settings or {})
     result = new_result(run_name(name, head), config, matrix, None)
     if reference is not None:
         values = [None if a is None else float(a) for a in reference]
@@ -151,6 +147,17 @@ def save_result(
         )
     write_json(path, result)
     return path
+
+
+def with_settings(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
+    """``config`` and a user's ``settings``, checked, and as a file will hold them."""
+    if clashes := sorted({*config} & {*settings}):
+        raise ValueError(
+            f"settings cannot have {', '.join(clashes)}: use the arguments"
+        )
+    stored = json.loads(json.dumps({**config, **settings}, default=_plain))
+    _check_settings(stored)
+    return stored
 
 
 def _plain(value: Any) -> Any:
@@ -188,12 +195,16 @@ def load_result(path: str | os.PathLike[str]) -> dict[str, Any]:
     return result
 
 
-def _check(result: dict[str, Any]) -> None:
-    accuracy, tasks = result["accuracy"], result["config"]["tasks"]
-    for key, value in result["config"].items():
+def _check_settings(config: Mapping[str, Any]) -> None:
+    for key, value in config.items():
         is_auto = (key, value) == ("lambda", "auto")
         if not isinstance(value, _SETTING_TYPES.get(key, object)) and not is_auto:
             raise ValueError(f"its setting {key} cannot be {value!r}")
+
+
+def _check(result: dict[str, Any]) -> None:
+    accuracy, tasks = result["accuracy"], result["config"]["tasks"]
+    _check_settings(result["config"])
     if len(accuracy) != tasks or any(
         len(row) != k for k, row in enumerate(accuracy, 1)
     ):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import re
-from typing import Any, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 # The runner's methods, in the order of tables, with their names in result files.
 METHODS = {
@@ -46,16 +46,35 @@ def is_runners(run: Mapping[str, Any]) -> bool:
     return "recipe" in run["config"] and run["config"].get("method") in METHODS
 
 
+def _head_suffix(run: Mapping[str, Any]) -> str:
+    head = run["config"].get("head")
+    return f", {head}-head" if head else ""
+
+
 def method_name(run: Mapping[str, Any]) -> str:
     """The run's name, without its head. The runner's EWC is EWC++."""
-    name = re.sub(r", (single|multi)-head$", "", run["name"])
-    return re.sub("^EWC", "EWC++", name) if is_runners(run) else name
+    name = run["name"].removesuffix(_head_suffix(run))
+    return name.replace("EWC", "EWC++", 1) if is_runners(run) else name
 
 
 def full_name(run: Mapping[str, Any]) -> str:
     """The method's name, with the head."""
-    head = re.search(r", (single|multi)-head$", run["name"])
-    return method_name(run) + (head[0] if head else "")
+    return method_name(run) + _head_suffix(run)
+
+
+def revision_of(config: Mapping[str, Any]) -> int | None:
+    """How many corrections have changed the numbers of such a row of the runner."""
+    method = config["method"]
+    corrections = [
+        # In 0.3.0: the loss of its extra pass, of future classes, and of the teacher.
+        method == "builtin" and config["head"] == "single",
+        method in ("icarl", "icarl-hb1", "er-ace"),
+        method == "lwf" and not config["model"].endswith("mlp"),
+        config.get("optimizer") == "soap",
+        config.get("lambda") == "auto"
+        and bool(config.get("exemplars") or config.get("gaussians")),
+    ]
+    return 1 if any(corrections) else None
 
 
 def protocol(run: Mapping[str, Any]) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 # (head, method, with exemplars): MNIST's three figures, then CIFAR-100's
 _TABLE = {

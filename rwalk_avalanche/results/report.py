@@ -6,9 +6,9 @@ import math
 import re
 import warnings
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Sequence
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
@@ -18,7 +18,7 @@ from . import tables
 from .files import slug
 from .names import full_name
 from .plots import plot_matrix, plot_measures, plot_plane, plot_tasks
-from .summary import Row, Run, differing_settings, sections
+from .summary import Run, TableRow, differing_settings, sections
 
 _FIGURE = re.compile(
     r"\d+-[^/]*/(measures|plane|(matrix|tasks)-\d+)(-[^/]*)?\.(png|pdf)"
@@ -55,7 +55,7 @@ def _remove_old_figures(out: Path) -> None:
                 path.parent.rmdir()
 
 
-def labelled(rows: Sequence[Row]) -> dict[str, Row]:
+def labelled(rows: Sequence[TableRow]) -> dict[str, TableRow]:
     """Each row by its name, with the settings that tell it from its namesakes."""
     namesakes = defaultdict(list)
     for row in rows:
@@ -84,7 +84,7 @@ def save_figure(figure: Figure, folder: Path, name: str) -> None:
         figure.savefig(folder / f"{name}.pdf", metadata={"CreationDate": None})
 
 
-def _draw(rows: Sequence[Row], folder: Path) -> None:
+def _draw(rows: Sequence[TableRow], folder: Path) -> None:
     named = labelled(rows)
     for head in {row.config.get("head") for row in rows}:
         chosen = {n: row for n, row in named.items() if row.config.get("head") == head}

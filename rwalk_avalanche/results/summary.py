@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from typing import Any, Mapping, NamedTuple, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -22,7 +23,7 @@ _NAMED_ELSEWHERE = {
 Run = Mapping[str, Any]
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     """The runs that differ only in their seed.
 
     A mean is NaN unless every seed has that measure, and a deviation needs two seeds.
@@ -73,7 +74,7 @@ def _title(config: Mapping[str, Any], with_digest: bool) -> str:
     return ", ".join(filter(None, parts))
 
 
-def sections(results: Sequence[Run]) -> dict[str, list[Row]]:
+def sections(results: Sequence[Run]) -> dict[str, list[TableRow]]:
     """The rows of each table, by its title: data, tasks, model and recipe."""
     runs = sorted(results, key=table_order)
     frame = pd.DataFrame([measures_of(run) for run in runs], None, MEASURES, float)
@@ -103,11 +104,11 @@ def sections(results: Sequence[Run]) -> dict[str, list[Row]]:
     ):
         own = [runs[place] for place in frame.index[members[key]]]
         own.sort(key=lambda run: run["config"].get("seed", 0))
-        tables[key[0]].append(Row(own, mean.tolist(), deviation.tolist()))
+        tables[key[0]].append(TableRow(own, mean.tolist(), deviation.tolist()))
     return dict(sorted(tables.items()))
 
 
-def differing_settings(rows: Sequence[Row]) -> list[str]:
+def differing_settings(rows: Sequence[TableRow]) -> list[str]:
     """The settings in which rows differ, beyond what their names say."""
     values = defaultdict(set)
     for row in rows:

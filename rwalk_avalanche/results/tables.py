@@ -5,15 +5,23 @@ from __future__ import annotations
 import csv
 import io
 import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import groupby
-from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
+from typing import Any, NamedTuple
 
-from .escaping import csv_text, latex_text, markdown_text
-from .names import full_name, header, is_runners, method_name, protocol
+from ..core.escaping import csv_text, latex_text, markdown_text
+from .names import full_name, header, is_runners, method_name, protocol, revision_of
 from .published import published
-from .summary import MEASURES, Row, Run, differing_settings, measures_of, table_order
+from .summary import (
+    MEASURES,
+    Run,
+    TableRow,
+    differing_settings,
+    measures_of,
+    table_order,
+)
 
-Tables = Mapping[str, Sequence[Row]]
+Tables = Mapping[str, Sequence[TableRow]]
 
 _MEASURE_HEADERS = ["A (%)", "F (points)", "I (points)"]
 _LATEX_SIGNS = {"±": r"$\pm$", "λ": r"$\lambda$", "α": r"$\alpha$", "ε": r"$\epsilon$"}
@@ -40,7 +48,7 @@ def _percent(*fractions: float) -> str:
     return " ± ".join(f"{round(100 * fraction, 1) + 0:.1f}" for fraction in known)
 
 
-def _line(row: Row, settings: list[str], name: Callable[[Run], str]) -> list[str]:
+def _line(row: TableRow, settings: list[str], name: Callable[[Run], str]) -> list[str]:
     values = {**row.config, "exemplars": row.config.get("exemplars") or None}
     return [
         name(row.runs[0]),
@@ -51,7 +59,7 @@ def _line(row: Row, settings: list[str], name: Callable[[Run], str]) -> list[str
     ]
 
 
-def _grid(rows: Sequence[Row], name: Callable[[Run], str] = full_name) -> _Grid:
+def _grid(rows: Sequence[TableRow], name: Callable[[Run], str] = full_name) -> _Grid:
     settings = differing_settings(rows)
     headers = ["Method", *map(header, settings), "Seeds", *_MEASURE_HEADERS]
     lines = [_line(row, settings, name) for row in rows]
@@ -65,7 +73,7 @@ def _grid(rows: Sequence[Row], name: Callable[[Run], str] = full_name) -> _Grid:
     return _Grid(headers, groups, _note(rows, headers))
 
 
-def _note(rows: Sequence[Row], headers: list[str]) -> str:
+def _note(rows: Sequence[TableRow], headers: list[str]) -> str:
     meanings = "average accuracy", "forgetting", "intransigence"
     shown = [f"{h[0]}: {m}" for h, m in zip(_MEASURE_HEADERS, meanings) if h in headers]
     sentences = [f"{'; '.join(shown)}, after the last task."]
@@ -81,7 +89,19 @@ def _note(rows: Sequence[Row], headers: list[str]) -> str:
             "Some references had other steps or augmentation than their method, so "
             "that I is wrong: run those rows again to correct it."
         )
+    if outdated := [
+        full_name(row.runs[0]) for row in rows if _is_outdated(row.runs[0])
+    ]:
+        sentences.append(
+            f"These rows predate a correction, and should be run again: "
+            f"{'; '.join(dict.fromkeys(outdated))}."
+        )
     return " ".join(sentences)
+
+
+def _is_outdated(run: Run) -> bool:
+    config = run["config"]
+    return is_runners(run) and config.get("revision") != revision_of(config)
 
 
 def _has_unequal_reference(run: Run) -> bool:

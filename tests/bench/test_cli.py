@@ -6,10 +6,13 @@ import sys
 from statistics import fmean, stdev
 
 import pytest
+import torch
+from avalanche.training import Naive
+from avalanche.training.plugins import RWalkPlugin
 from sample_files import FIXTURES
 
 from rwalk_avalanche import average_accuracy, forgetting, load_result, load_results
-from rwalk_avalanche.bench import methods, recipes, training
+from rwalk_avalanche.bench import methods, recipes, task_loop, training
 from rwalk_avalanche.bench.cli import main
 from rwalk_avalanche.results import report
 from rwalk_avalanche.results.published import published
@@ -227,9 +230,9 @@ def test_sigkill_while_writing_a_checkpoint(tmp_path, monkeypatch):
     ]
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     assert subprocess.run(arguments, capture_output=True).returncode == -9
-    tasks, train_task = [], training._train_task
+    tasks, train_task = [], task_loop._train_task
     monkeypatch.setattr(
-        training, "_train_task", lambda *a: tasks.append(a[-1]) or train_task(*a)
+        task_loop, "_train_task", lambda *a: tasks.append(a[-1]) or train_task(*a)
     )
     assert bench(command, tmp_path / "a") == bench(command, tmp_path / "b") == 0
     assert tasks == [2, 3, 1, 2, 3] and matrices(tmp_path / "a") == matrices(
@@ -241,7 +244,7 @@ def test_sigkill_while_writing_a_checkpoint(tmp_path, monkeypatch):
 @pytest.mark.parametrize("method", ["icarl", "builtin", "pi", "ewc", "der++"])
 def test_every_kind_of_method_resumes(tmp_path, monkeypatch, method):
     command = f"run {QUICK} --method {method} --exemplars 2 --no-intransigence"
-    train_task = training._train_task
+    train_task = task_loop._train_task
 
     def interrupted(*arguments):
         train_task(*arguments)
@@ -249,7 +252,7 @@ def test_every_kind_of_method_resumes(tmp_path, monkeypatch, method):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(training, "_train_task", interrupted)
+        patch.setattr(task_loop, "_train_task", interrupted)
         assert bench(command, tmp_path / "a") == 130
     assert bench(command, tmp_path / "a") == bench(command, tmp_path / "b") == 0
     assert matrices(tmp_path / "a") == matrices(tmp_path / "b")
@@ -258,9 +261,9 @@ def test_every_kind_of_method_resumes(tmp_path, monkeypatch, method):
 def test_a_stored_folder_is_continued(tmp_path, monkeypatch):
     """It has a result, a reference for each of two seeds, and seed 1's checkpoint."""
     out = shutil.copytree(FIXTURES / "bench-v1", tmp_path / "out")
-    tasks, train_task = [], training._train_task
+    tasks, train_task = [], task_loop._train_task
     monkeypatch.setattr(
-        training, "_train_task", lambda *a: tasks.append(a[-1]) or train_task(*a)
+        task_loop, "_train_task", lambda *a: tasks.append(a[-1]) or train_task(*a)
     )
     monkeypatch.delattr(training, "train_references")
     assert bench(STORED.format(out), out) == 0
@@ -297,7 +300,7 @@ def test_several_lambdas_give_a_row_each_and_reuse_is_said(tmp_path, capsys):
 def test_peers_have_the_same_memory_steps_and_augmentation(
     tmp_path, monkeypatch, method
 ):
-    sizes, augmented, train_task = [], [], training._train_task
+    sizes, augmented, train_task = [], [], task_loop._train_task
 
     def measured(strategy, *arguments):
         train_task(strategy, *arguments)
@@ -308,14 +311,15 @@ def test_peers_have_the_same_memory_steps_and_augmentation(
             (len(owner.storage_policy.buffer), strategy.clock.train_iterations)
         )
 
-    monkeypatch.setattr(training, "_train_task", measured)
+    monkeypatch.setattr(task_loop, "_train_task", measured)
     monkeypatch.setitem(
         methods.AUGMENTATIONS, "warp", lambda x: augmented.append(len(x)) or x
     )
     flags = f"{QUICK} --method {method} --exemplars 2 --augment warp --no-intransigence"
     assert bench(f"run {flags}", tmp_path) == 0
     assert sizes == [(8, 4), (14, 8), (20, 12)]
-    assert sum(augmented) == 12 * 16 + (0 if method == "gdumb" else 4 * 8 + 4 * 14)
+    replayed = {"gdumb": 0, "der++": 8 + 14, "er-ace": 14 + 16}[method]
+    assert sum(augmented) == 12 * 16 + 4 * replayed
 
 
 def test_a_reference_has_its_rows_budget_and_replaces_one_that_had_not(
@@ -403,3 +407,49 @@ def test_the_recipes_optimizer_is_for_small_cnns(model, asked, expected):
     options.update(model=model, recipe="tuned", device="cpu", bf16=False)
     config = recipes.make_config({**options, "optimizer": asked}, "pi", "multi", 0, 0)
     assert config.optimizer == expected
+
+
+def test_the_peers_losses(tmp_path, monkeypatch):
+    notes, backward = [], Naive.backward
+
+    def noted(s):
+        (gradient,) = torch.autograd.grad(s.loss, s.mb_output, retain_graph=True)
+        teachers = [p.lwf.prev_model for p in s.plugins if hasattr(p, "lwf")]
+        notes.append(
+            [int(gradient.any(0).sum()), *(t and t.training for t in teachers)]
+        )
+        backward(s)
+
+    monkeypatch.setattr(Naive, "backward", noted)
+    quick = "run --tasks 2 --steps 2 --no-intransigence --method"
+    assert (
+        bench(f"{quick} icarl", tmp_path)
+        == bench(f"{quick} lwf --model cnn", tmp_path)
+        == 0
+    )
+    assert notes[1::2] == [[5], [10], [5, None], [10, False]]
+
+
+def test_the_built_ins_extra_pass_is_masked(tmp_path, monkeypatch):
+    reached, update = [], RWalkPlugin._update_grad
+
+    def noted(self, s):
+        update(self, s)
+        reached.append(int(self.iter_grad["classifier.bias"].data.ne(0).sum()))
+
+    monkeypatch.setattr(RWalkPlugin, "_update_grad", noted)
+    flags = "--tasks 2 --steps 10 --no-intransigence --method builtin --exemplars 2"
+    assert bench(f"run {flags}", tmp_path) == 0 and reached[0] == 5
+
+
+@pytest.mark.parametrize("flags", ["--method icarl", "--model cnn --optimizer soap"])
+def test_a_stored_run_of_a_corrected_row_is_not_reused(
+    tmp_path, monkeypatch, capsys, flags
+):
+    command = f"run {QUICK} --no-intransigence --head single {flags}"
+    with monkeypatch.context() as patch:
+        patch.setattr("rwalk_avalanche.bench.config.revision_of", lambda _: None)
+        assert bench(command, tmp_path) == 0
+    assert "predate a correction" in capsys.readouterr().out
+    assert bench(command, tmp_path) == 0 and len(list(tmp_path.glob("*.json"))) == 2
+    assert "predate" not in capsys.readouterr().out

@@ -11,7 +11,8 @@ from rwalk_avalanche import ConvSOAP, RWalkPlugin
 
 def oracle_move(gradients):
     """A kernel's whole move at rate 1: Adam on flat vectors, in a Kronecker basis."""
-    flat, move, squares = gradients.reshape(len(gradients), -1), 0, 0
+    flat, move = gradients.reshape(len(gradients), -1), 0
+    squares, basis, mean = np.zeros(flat.shape[1]), np.eye(flat.shape[1]), 0 * flat[0]
     for step in range(1, len(gradients) + 1):
         ages = np.arange(step)[::-1]
         if step in (1, 3, 10, 20, 40):
@@ -19,10 +20,16 @@ def oracle_move(gradients):
             past = np.sqrt(shares)[:, None, None] * gradients[:step]
             rows = np.linalg.svd(np.hstack(past))[0]
             columns = np.linalg.svd(np.vstack(past))[2].T
-            basis = np.kron(rows, columns)
+            old, basis = basis, np.kron(rows, columns)
+            carried = np.diag(basis.T @ old @ np.diag(squares) @ old.T @ basis)
+            # The least that any gradients with this running mean could have left.
+            shares = 0.05 * 0.95 ** np.arange(999), 0.02 * 0.98 ** np.arange(999)
+            running = mean * (1 - 0.95 ** (step - 1)) @ basis
+            squares = np.maximum(carried, running**2 / sum(shares[0] ** 2 / shares[1]))
         mean = np.average(flat[:step], axis=0, weights=0.95**ages)
         squares = 0.98 * squares + 0.02 * (flat[step - 1] @ basis) ** 2
-        scale = np.sqrt(squares / (1 - 0.98**step)) + 1e-8
+        scale = np.sqrt(squares / (1 - 0.98**step))
+        scale = np.maximum(scale, 1e-4 * scale.max()) + 1e-8
         move += min(1, step / 20) * basis @ (mean @ basis / scale)
     return move
 
@@ -146,3 +153,37 @@ def test_naive_trains_with_it_and_the_penalty_holds_the_kernels(reset):
 def test_bad_arguments_are_named(model, options, message):
     with pytest.raises(ValueError, match=message):
         ConvSOAP(model().parameters(), **options)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_channel_that_wakes_before_a_renewal_takes_ordinary_steps(seed):
+    torch.manual_seed(seed)
+    kernel, noise = torch.zeros(8, 4, 1, 1), torch.randn(45, 8, 4, 1, 1)
+    optimizer = ConvSOAP([kernel], 1, kernel_factor=1)
+    for step, gradient in enumerate(noise):
+        gradient[int(step == 30) : 3] = 0
+        before, kernel.grad = kernel.clone(), gradient
+        optimizer.step()
+        assert (kernel - before).abs().max() < 4
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_first_step_is_the_gradients_polar_factor_in_any_precision(autocast):
+    kernel = torch.zeros(6, 4, 3, 3)
+    kernel.grad, rate = torch.randn_like(kernel), torch.tensor(20.0)
+    left, _, right = torch.linalg.svd(kernel.grad.flatten(1), full_matrices=False)
+    with torch.autocast("cpu", enabled=autocast):
+        ConvSOAP([{"params": [kernel], "lr": rate}], kernel_factor=1).step()
+    torch.testing.assert_close(kernel.flatten(1), -left @ right, atol=0.01, rtol=0)
+    assert rate == 20
+
+
+@pytest.mark.parametrize("name", ["weight_decay", "betas", "eps", "maximize"])
+def test_options_that_it_lacks_are_refused_also_when_set_later(name):
+    group = {"params": [torch.ones(1, 1, 1, 1)], "weight_decay": 0.0}
+    with pytest.raises(ValueError, match=f"no option {name}"):
+        ConvSOAP([{**group, name: 0.5}])
+    optimizer = ConvSOAP([group])
+    optimizer.param_groups[0][name] = 0.5
+    with pytest.raises(ValueError, match=f"no option {name}"):
+        optimizer.step()

@@ -106,16 +106,13 @@ def complaints():
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        strategy([RWalkPlugin(), ExemplarReplayPlugin()]).train(
-            benchmark().train_stream[0]
-        )
+        strategy([RWalkPlugin(), ExemplarReplayPlugin()])
     found = [str(warning.message) for warning in caught]
-    try:
-        strategy([RWalkPlugin()], lambda: fully_shard(mlp())).train(
-            benchmark().train_stream
-        )
-    except ValueError as error:
-        found.append(str(error))
+    for model in mlp, lambda: fully_shard(mlp()):
+        try:
+            strategy([RWalkPlugin()], model).train(benchmark().train_stream)
+        except ValueError as error:
+            found.append(str(error))
     return found
 
 

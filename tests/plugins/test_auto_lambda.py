@@ -20,7 +20,11 @@ from rwalk_avalanche import (
     TidyCSVLogger,
     save_checkpoint,
 )
-from rwalk_avalanche.core.lambda_search import largest_lambda
+from rwalk_avalanche.core.lambda_search import (
+    Outcome,
+    largest_harmless_lambda,
+    largest_lambda,
+)
 
 STREAM = benchmark().train_stream
 
@@ -42,7 +46,11 @@ def run(plugin, log, by_hand=()):
     )
     for k, experience in enumerate(STREAM):
         if by_hand:
-            setattr(plugin, plugin._lambda_name, by_hand[k])
+            setattr(
+                plugin,
+                "si_lambda" if hasattr(plugin, "si_lambda") else "ewc_lambda",
+                by_hand[k],
+            )
         s.train(experience)
     assert len(calls) == s.clock.train_iterations
     return s, torch.rand(1).item(), rows(log)
@@ -85,6 +93,16 @@ def test_the_search_finds_where_the_loss_passes_the_limit(start):
     assert largest_lambda(
         lambda s: 0 if s < 50 else math.nan, 1, start
     ) == pytest.approx(10)
+
+
+@pytest.mark.parametrize("harm", ["loss", "new", "stored", "nan"])
+def test_with_replay_any_harm_ends_the_search(harm):
+    def outcome(strength):
+        worse = {harm: 0.1} if strength > 2 else {}
+        loss = math.nan if "nan" in worse else 1 + worse.get("loss", -strength / 100)
+        return Outcome(2, loss, [0.9 - worse.get(key, 0) for key in ("new", "stored")])
+
+    assert largest_harmless_lambda(outcome, guess=0.1) == pytest.approx(1)
 
 
 def test_what_cannot_be_tried_is_refused():

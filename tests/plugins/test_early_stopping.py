@@ -1,13 +1,15 @@
 """After early stopping, all is as if training had ended at the best weights."""
 
 from copy import deepcopy
+from functools import partial
 
 import pytest
 from avalanche.evaluation.metrics import loss_metrics
 from avalanche.training.plugins import EarlyStoppingPlugin
-from helpers import benchmark, gap, on, strategy
+from helpers import SGD, benchmark, gap, on, strategy
 
 from rwalk_avalanche import ExemplarReplayPlugin, RWalkPlugin, rwalk_metrics
+from rwalk_avalanche.core import earlier_states
 
 pytestmark = pytest.mark.filterwarnings("ignore:Metric Loss_Stream")
 
@@ -52,13 +54,38 @@ def test_equals_a_run_that_ended_at_the_best_epoch(stopper, order):
     assert rest == expected_rest and rest[1] != [[None]]
 
 
-def test_an_unknown_restorer_gets_a_warning_and_the_right_per_sample_fisher():
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("fisher", ["online", "exact"])
+def test_any_plugin_that_restores_a_state_dict_is_followed(fisher, order):
     saved = []
     restorer = on(
         after_training_epoch=lambda s: saved.append(deepcopy(s.model.state_dict())),
         after_training_exp=lambda s: s.model.load_state_dict(saved[1]),
     )
-    with pytest.warns(UserWarning, match="earlier epoch were restored"):
-        ours, *rest = outcome([restorer], 4, fisher="exact")
-    expected, *expected_rest = outcome([], 2, fisher="exact")
-    assert gap(ours.fisher, expected.fisher) == 0 and rest == expected_rest
+    ours, *rest = outcome([restorer], 4, order, fisher=fisher)
+    expected, *expected_rest = outcome([], 2, fisher=fisher)
+    assert gap(ours.importance, expected.importance) == 0 and rest == expected_rest
+
+
+def test_weights_that_come_back_without_a_kept_state_are_refused():
+    saved = []
+    restorer = on(
+        after_training_epoch=lambda s: saved.append(deepcopy(s.model)),
+        after_training_exp=lambda s: s.model.load_state_dict(saved[1].state_dict()),
+    )
+    with pytest.raises(ValueError, match="step 14 of this task were restored"):
+        outcome([restorer], 4)
+
+
+def test_the_best_state_outlasts_the_limit_on_copies(monkeypatch):
+    monkeypatch.setattr(earlier_states, "_MOST_BYTES", 0)
+    saver = on(after_training_epoch=lambda s: s.model.state_dict())
+    ours, expected = outcome([stock(), saver], 6)[0], outcome([], 2)[0]
+    assert gap(ours.importance, expected.importance) == 0
+
+
+def test_weights_that_stand_still_have_not_come_back():
+    plugin = RWalkPlugin()
+    frozen = strategy([plugin], optimizer=partial(SGD, lr=0), train_epochs=3)
+    frozen.train(benchmark().train_stream[0])
+    assert plugin.importance["0.weight"].any()

@@ -26,7 +26,7 @@ from rwalk_avalanche import (
     RWalkPlugin,
 )
 from rwalk_avalanche.core import fisher, vectorised_fisher
-from rwalk_avalanche.plugins.fisher_pass import fisher_of_task
+from rwalk_avalanche.plugins.strategy_samples import samples_of_task
 
 KINDS = pytest.mark.parametrize("kind", ["empirical", "exact"])
 
@@ -98,7 +98,9 @@ def test_batch_size_and_memory_limit_do_not_matter(kind, monkeypatch):
     s.adapted_dataset, results = s.experience.dataset, []
     for s.eval_mb_size, limit in (1, 2**24), (5, 2**24), (64, 2**24), (64, 1):
         monkeypatch.setattr(vectorised_fisher, "_MAX_ELEMENTS", limit)
-        results.append(fisher_of_task(s, kind == "exact", 20, seed=0))
+        results.append(
+            fisher.diagonal_fisher(samples_of_task(s, 20, 0), exact=kind == "exact")
+        )
     assert max(gap(results[0], other) for other in results) < 1e-6
 
 
@@ -183,7 +185,7 @@ def test_ordinary_models_take_the_vectorised_route(kind, model, monkeypatch):
     )
     plugins = [RWalkPlugin(fisher=kind), LossMaskPlugin(), ExemplarReplayPlugin(2)]
     train(plugins, benchmark().train_stream[:1], model=model)
-    assert len(calls) == 2  # the samples that check it
+    assert not calls
 
 
 @KINDS

@@ -1,44 +1,53 @@
-import pickle
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
-from avalanche.benchmarks import benchmark_from_datasets, nc_benchmark
+from avalanche.benchmarks import SplitMNIST, benchmark_from_datasets, nc_benchmark
+from avalanche.benchmarks.classic.cmnist import PixelsPermutation
 from avalanche.benchmarks.scenarios.online import split_online_stream
 from avalanche.benchmarks.utils import AvalancheDataset
-from avalanche.training import Naive
+from avalanche.training import DER, ER_ACE, Naive
 from avalanche.training.plugins import ReplayPlugin
 from helpers import Heads, benchmark, blobs, gap, mlp, noisy, on, strategy
+from PIL import Image
+from sample_files import write_mnist
 from torch import nn
-from torchvision.transforms import Compose, Normalize
+from torch.utils.data import Subset, TensorDataset, default_collate
+from torchvision.datasets import CIFAR10, MNIST
+from torchvision.transforms import Compose, Normalize, ToTensor
 
 from rwalk_avalanche import (
     ExemplarReplayPlugin,
     InMemoryPlugin,
     RWalkPlugin,
-    reference_accuracies,
     rwalk_metrics,
 )
+from rwalk_avalanche._avalanche.batch_reader import BatchReader
 
-NO_FALLBACK = pytest.mark.filterwarnings("error:InMemoryPlugin")
 
-
-class Counted(torch.utils.data.Dataset):
+class OwnIndexing(torch.utils.data.Dataset):
     def __init__(self, each=14):
         self.x, y = blobs(range(6), each)
-        self.targets, self.reads = y.tolist(), 0
+        self.targets = y.tolist()
 
     def __len__(self):
         return len(self.x)
 
     def __getitem__(self, index):
-        self.reads += 1
         return self.x[index].view(1, 1, 5), self.targets[index]
 
 
+def tensors():
+    x, y = blobs(range(6))
+    source = TensorDataset(x.view(-1, 1, 1, 5), y)
+    source.x = x
+    return source
+
+
 def images(transform=None, source=None, task_labels=False):
-    source = source or Counted()
+    source = source or OwnIndexing()
     options = dict(train_transform=transform, eval_transform=transform, seed=0)
     return nc_benchmark(source, source, 3, task_labels, **options)
 
@@ -63,10 +72,6 @@ def whole_method():
     return [RWalkPlugin(1, fisher="exact"), ExemplarReplayPlugin(2, repeats=3)]
 
 
-def fixed_rotation(x):
-    return x.roll(random.randint(1, 1), -1) + 0 * torch.rand(())
-
-
 CASES = {
     "plain": (
         whole_method,
@@ -84,7 +89,6 @@ CASES = {
 }
 
 
-@NO_FALLBACK
 @pytest.mark.parametrize("case", CASES)
 def test_results_are_those_without_it_in_any_order(case):
     plugins, data, options = CASES[case]
@@ -94,51 +98,91 @@ def test_results_are_those_without_it_in_any_order(case):
         assert gap(s, expected) == 0 and matrix == expected_matrix
 
 
-@NO_FALLBACK
-def test_a_transform_that_draws_but_never_varies_is_kept():
-    outcome([InMemoryPlugin()], images(fixed_rotation), model=flat_mlp)
-
-
-@NO_FALLBACK
-def test_one_decoding_serves_training_selection_references_and_other_strategies():
-    source = Counted(each=600)
-    data = images(Normalize([0.3], [2]), source)
-
-    def make(*plugins):
-        return strategy([InMemoryPlugin(), *plugins], flat_mlp, train_mb_size=256)
-
-    make(*whole_method()).train(data.train_stream)
-    assert len(source) <= source.reads < len(source) + 512 + 500  # the rest are checks
-    source.reads = 0
-    make(*whole_method()).train(data.train_stream)
-    reference_accuracies(make, data, last_only=True, progress=False)
-    assert source.reads < 500
-    assert len(pickle.dumps(make().plugins[0])) < 1000
-
-
-def test_a_source_that_was_edited_is_decoded_again():
-    source = Counted()
-    data = images(source=source)
-    outcome([InMemoryPlugin()], data, model=flat_mlp)
-    source.x.neg_()
+def outcomes_agree(make_data, *others, model=flat_mlp):
     ours, expected = (
-        outcome(p, data, model=flat_mlp)[0] for p in ([InMemoryPlugin()], [])
+        outcome([*more, *others], make_data(), model=model)[0]
+        for more in ([InMemoryPlugin()], [])
     )
-    assert gap(ours, expected) == 0
+    return gap(ours, expected) == 0
+
+
+@pytest.mark.parametrize("source", [OwnIndexing, tensors])
+def test_edits_and_schedules_count_from_the_next_batch(source):
+    latest = {}
+
+    def make_data():
+        latest.update(source=source(), normalise=Normalize([0.0], [1.0]))
+        latest["steps"] = Compose([latest["normalise"]])
+        return images(latest["steps"], latest["source"])
+
+    def edit(s):
+        step = s.clock.train_iterations
+        latest["source"].x[step % 84] += 1
+        latest["normalise"].mean = [step / 50]
+        if step == 9:
+            latest["steps"].transforms.append(torch.neg)
+
+    assert outcomes_agree(make_data, on(after_training_iteration=edit))
+
+
+def test_known_sources_and_transforms_are_read_by_the_batch(tmp_path, monkeypatch):
+    write_mnist(tmp_path)
+    colour = CIFAR10.__new__(CIFAR10)
+    colour.data = np.random.RandomState(0).randint(256, size=(9, 4, 4, 3), dtype="u1")
+    colour.targets, colour.target_transform = list(range(9)), None
+    colour.transform = Compose([ToTensor(), Normalize([0.5] * 3, [0.2] * 3)])
+    grey = Subset(MNIST(tmp_path, transform=ToTensor()), [5, 1, 3, 7, 2, 0])
+    split = SplitMNIST(
+        2, dataset_root=tmp_path, class_ids_from_zero_in_each_exp=True, seed=1
+    )
+    datasets = [
+        AvalancheDataset([colour]),
+        AvalancheDataset([grey]),
+        split.train_stream[1].dataset.concat(split.train_stream[0].dataset),
+    ]
+    for data in datasets:
+        places = torch.randperm(len(data)).tolist()
+        reader = BatchReader([data])
+        expected = default_collate([data[place] for place in places])
+        with monkeypatch.context() as patch:
+            patch.setattr(Image, "fromarray", None)
+            torch.testing.assert_close(reader.batch(places), expected, atol=0, rtol=0)
+        assert reader.is_sliced and reader.targets() == [y for _, y, *_ in data]
+
+
+def test_permuted_pixels():
+    order = PixelsPermutation(torch.randperm(5))
+    assert outcomes_agree(lambda: images(order, tensors()))
+    assert BatchReader([images(order, tensors()).train_stream[0].dataset]).is_sliced
+
+
+@pytest.mark.parametrize("kind", [ER_ACE, DER])
+def test_a_strategys_stored_samples_are_augmented(kind):
+    s, inputs = (
+        strategy([InMemoryPlugin(torch.zeros_like)], cls=kind, batch_size_mem=4),
+        [],
+    )
+    s.plugins.append(on(after_forward=lambda s: inputs.append(latest.copy())))
+    latest = []
+    s.model.register_forward_pre_hook(lambda _, given: latest.extend(given))
+    s.plugins.append(on(before_training_iteration=lambda s: latest.clear()))
+    s.train(benchmark().train_stream[:2])
+    assert sum(map(len, inputs[-1])) == 8 and not torch.cat(sum(inputs, [])).any()
 
 
 def rarely_flipped(x):
     return -x if torch.rand(()) < 0.02 else x
 
 
-def test_a_random_transform_is_left_to_its_loader():
-    with pytest.warns(UserWarning, match="random transform. To augment from memory"):
-        ours, _ = outcome([InMemoryPlugin()], images(rarely_flipped), model=flat_mlp)
-    assert gap(ours, outcome([], images(rarely_flipped), model=flat_mlp)[0]) == 0
-    own = random.Random(0)
-    with pytest.warns(UserWarning, match="random transform"):
-        data = images(lambda x: -x if own.random() < 0.05 else x)
-        outcome([InMemoryPlugin()], data, model=flat_mlp)
+@pytest.mark.parametrize("source", [OwnIndexing, tensors])
+def test_a_random_transform_is_called_as_the_loader_would_call_it(source):
+    assert outcomes_agree(lambda: images(rarely_flipped, source()))
+
+    def with_own_generator():
+        own = random.Random(0)
+        return images(lambda x: -x if own.random() < 0.05 else x, source())
+
+    assert outcomes_agree(with_own_generator)
 
 
 def test_a_loader_of_another_kind_is_left_and_still_augmented():
@@ -151,8 +195,7 @@ def test_a_loader_of_another_kind_is_left_and_still_augmented():
         on(before_forward=lambda s: seen.append(s.mb_x)),
         InMemoryPlugin(torch.neg),
     ]
-    with pytest.warns(UserWarning, match="list makes its own batches"):
-        strategy(plugins, cls=Listing).train(benchmark().train_stream[0])
+    strategy(plugins, cls=Listing).train(benchmark().train_stream[0])
     assert len(seen) == 2 and torch.equal(seen[0], -blobs([0, 1])[0])
 
 
@@ -174,7 +217,6 @@ def test_augmenting_in_place_spares_the_memory_and_evaluation():
 
 
 @pytest.mark.parametrize("transform", [None, rarely_flipped])
-@pytest.mark.filterwarnings("ignore:InMemoryPlugin")
 def test_steps_are_full_batches_that_cover_the_data_evenly(transform):
     seen = Counter()
     spy = on(before_forward=lambda s: seen.update(s.mb_x.abs().sum((1, 2, 3)).tolist()))
@@ -185,7 +227,6 @@ def test_steps_are_full_batches_that_cover_the_data_evenly(transform):
     assert s.clock.train_iterations == 7 and list(seen.values()) == [3] * 28
 
 
-@NO_FALLBACK
 def test_steps_keep_the_batches_of_the_stock_replay_plugin():
     old = []
     spy = on(before_forward=lambda s: old.append(int((s.mb_y < 2).sum())))
@@ -194,7 +235,6 @@ def test_steps_keep_the_batches_of_the_stock_replay_plugin():
     assert old == [4] * 40
 
 
-@NO_FALLBACK
 def test_mappings_from_a_list():
     samples = [{"x": torch.full((5,), float(i)), "y": i % 2} for i in range(9)]
     data = benchmark_from_datasets(train=[AvalancheDataset([samples])])
@@ -202,14 +242,3 @@ def test_mappings_from_a_list():
     s.experience = data.train_stream[0]
     s._before_training_exp(shuffle=False)
     assert [batch["y"].tolist() for batch in s.dataloader] == [[0, 1, 0, 1]] * 2 + [[0]]
-
-
-def test_too_much_data_is_refused_before_it_is_loaded():
-    source = Counted(each=100)
-    with pytest.raises(
-        ValueError, match="would take 5,600 bytes, and max_bytes is 5,000"
-    ):
-        strategy([InMemoryPlugin(max_bytes=5000)]).train(
-            images(source=source).train_stream
-        )
-    assert source.reads == 1

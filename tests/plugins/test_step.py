@@ -28,7 +28,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from rwalk_avalanche import PathIntegralPlugin, RWalkPlugin
-from rwalk_avalanche.core.equations import FISHER, PATH, Importance
+from rwalk_avalanche.core.penalty import DiagonalPenalty
+from rwalk_avalanche.core.running_statistics import FISHER, PATH, RunningStatistics
 
 rwalk = partial(RWalkPlugin, 1.0, 0.9, 4)
 
@@ -273,17 +274,20 @@ def test_a_copied_strategy_trains_like_the_original(clone):
 def test_a_step_never_reads_a_value_from_an_accelerator():
     """Meta tensors have no values, so anything that would wait for a GPU raises."""
     params = {"w": torch.ones(3, 2, device="meta"), "b": torch.ones(3, device="meta")}
-    state, scale = Importance(FISHER + PATH), torch.ones((), device="meta")
+    state, scale = RunningStatistics(FISHER + PATH), torch.ones((), device="meta")
+    penalty = DiagonalPenalty()
     state.bind(params)
+    penalty.bind(params)
     grads = [torch.ones_like(params["w"]), None]
     for _ in range(2):
         state.set_gradient(grads)
-        assert state.penalty(grads, scale).is_meta
+        assert penalty.add_gradient(grads, scale).is_meta
         state.accept_gradient(scale)
         state.before_move()
         state.after_move()
     state.update_fisher(0.9)
-    assert state.riemannian_score(1e-3).is_meta
+    state.add_riemannian_score(1e-3, 1)
+    assert state.buffers["score"].is_meta
 
 
 def test_the_accelerator_path_computes_what_the_cpu_path_does(monkeypatch):
@@ -296,10 +300,10 @@ def test_the_accelerator_path_computes_what_the_cpu_path_does(monkeypatch):
     assert gap(run(), expected) < 1e-5
 
 
-def test_a_strategy_that_skips_the_callbacks_is_told():
+def test_a_strategy_that_skips_the_callbacks_is_refused():
     class Silent(Naive):
         def _before_update(self, **kwargs):
             pass
 
-    with pytest.warns(UserWarning, match="RWalkPlugin saw no step.*Silent trains"):
+    with pytest.raises(ValueError, match="RWalkPlugin saw no step.*Silent trains"):
         train([rwalk()], cls=Silent)

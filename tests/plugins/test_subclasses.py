@@ -29,16 +29,14 @@ def test_the_work_happens_inside_super():
     assert seen == [False, True]
 
 
-@pytest.mark.parametrize("calls_super", [True, False])
 @pytest.mark.parametrize("base", [RWalkPlugin, ExemplarReplayPlugin, LossMaskPlugin])
-def test_overrides_run_once_and_change_no_result(base, calls_super):
+def test_overrides_run_once_and_change_no_result(base):
     calls = []
 
     def override(event):
         def callback(self, strategy, **kwargs):
             calls.append(event)
-            if calls_super:
-                getattr(base, event)(self, strategy, **kwargs)
+            getattr(base, event)(self, strategy, **kwargs)
 
         return callback
 
@@ -47,6 +45,26 @@ def test_overrides_run_once_and_change_no_result(base, calls_super):
     assert gap(s, train([base()])) == 0 < gap(s, train([]))
     assert calls.count("after_update") == s.clock.train_iterations
     assert calls.count("after_training_exp") == 3
+
+
+@pytest.mark.parametrize(
+    "base, event",
+    [
+        (RWalkPlugin, "before_backward"),
+        (RWalkPlugin, "before_update"),
+        (ExemplarReplayPlugin, "after_training_exp"),
+    ],
+)
+def test_an_override_without_super_replaces_the_callback(base, event):
+    subclass = type("Mine", (base,), {event: lambda *_, **__: None})
+    options = {} if base is RWalkPlugin else {"mixing": "pooled"}
+    assert gap(train([subclass(**options)]), train([])) == 0
+
+
+def test_without_the_end_of_a_task_nothing_is_consolidated():
+    plugin = type("Mine", (RWalkPlugin,), {"after_training_exp": lambda *_, **__: 0})()
+    s = train([plugin], benchmark().train_stream[:1])
+    assert not plugin.importance["0.weight"].any() and not s.model._state_dict_pre_hooks
 
 
 def test_other_plugins_keep_their_order_around_a_nested_evaluation():

@@ -115,8 +115,9 @@ def test_a_head_may_have_grown_since_the_state_was_taken():
 @pytest.mark.parametrize("make", [*MAKERS.values(), lambda: rwalk_metrics()[0]])
 def test_newer_or_foreign_state_is_refused(make):
     state = make().state_dict()
-    with pytest.raises(ValueError, match="format_version is 2"):
-        make().load_state_dict({**state, "format_version": 2})
+    assert state["format_version"] == 2  # which releases that read 1 refuse
+    with pytest.raises(ValueError, match="format_version is 3"):
+        make().load_state_dict({**state, "format_version": 3})
     with pytest.raises(ValueError, match="kind is 'Adam'"):
         make().load_state_dict({**state, "kind": "Adam"})
 
@@ -155,7 +156,8 @@ def test_a_failed_save_keeps_the_old_checkpoint(tmp_path):
 def test_memory_is_eight_buffers_however_many_tasks():
     plugin = RWalkPlugin()
     s = train([plugin], benchmark([(0, 1)] * 30, each=2).train_stream)
-    views = plugin._state.buffers.views.values()
+    holders = plugin._regulariser.statistics, *plugin._regulariser.penalties
+    views = [field for own in holders for field in own.buffers.views.values()]
     storages = {
         v.untyped_storage().data_ptr(): v.untyped_storage().nbytes()
         for field in views

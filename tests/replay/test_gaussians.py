@@ -159,8 +159,10 @@ def test_online_parts_are_fitted_at_their_boundaries():
 
 
 def test_what_cannot_work_is_named():
-    with pytest.warns(UserWarning, match="has 14 samples, too few .* needs 34"):
-        train([GaussianReplayPlugin()], benchmark().train_stream[:1])
+    with pytest.raises(
+        ValueError, match="has 2 samples, which its Gaussian would give"
+    ):
+        train([GaussianReplayPlugin()], benchmark(each=2).train_stream[:1])
     with pytest.raises(ValueError, match="no layer 'fc'"):
         train([small("fc")])
     with pytest.raises(ValueError, match="mixing='pooled'"):

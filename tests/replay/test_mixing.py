@@ -105,7 +105,7 @@ def test_options_of_the_criterion_hold_under_a_mask_and_weights(reduction, smoot
             alone = F.cross_entropy(
                 row[None, own], label[None] % 2, weight[own], **options
             )
-            total += alone * 14 / COUNTS[label]
+            total += alone * [7, 5, 7, 5, 1, 1][label]  # samples, over those left
         expected = total / (weight[y].sum() if reduction == "mean" else 1)
         assert loss == pytest.approx(expected.item(), rel=1e-5)
 

@@ -3,6 +3,7 @@ from itertools import permutations
 
 import pytest
 import torch
+from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.core import Agent
 from avalanche.training.plugins import ReplayPlugin
 from avalanche.training.storage_policy import ParametricBuffer
@@ -27,8 +28,8 @@ from rwalk_avalanche import (
     PlaneDistanceSelectionStrategy,
     UniformSelectionStrategy,
 )
+from rwalk_avalanche.plugins.selection import RULES
 from rwalk_avalanche.replay import ranking
-from rwalk_avalanche.replay.selection import RULES
 
 ALL_RULES = pytest.mark.parametrize("rule", RULES.values())
 
@@ -214,3 +215,24 @@ def test_a_class_that_comes_in_parts_is_sampled_uniformly():
             ]
         counts.update(kept)
     assert all(counts[sample] == pytest.approx(250, abs=55) for sample in range(12))
+
+
+def test_samples_of_several_lengths_and_a_model_with_two_outputs():
+    class Pooled(nn.Linear):
+        pair = False
+
+        def forward(self, x):
+            logits = super().forward(x.amax(1))
+            return (logits, x) if self.pair else logits
+
+    samples = [(3 * torch.randn(length, 5), 0) for length in (2, 3, 2, 4, 3)]
+    s, data = strategy(model=lambda: Pooled(5, 3)), AvalancheDataset([samples])
+    rows = torch.cat([s.model(x[None]) for x, _ in samples])
+    expected = torch.distributions.Categorical(logits=rows).entropy().neg().argsort()
+    rule = EntropySelectionStrategy(sample=False)
+    assert rule.make_sorted_indices(s, data) == expected.tolist()
+    s.model.pair = True
+    with pytest.raises(
+        ValueError, match="needs logits, and the model's output is a tuple"
+    ):
+        rule.make_sorted_indices(s, data)

@@ -1,0 +1,60 @@
+"""Telling samples and weights apart by their content."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .parameters import as_real, tracked
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def sample_checksum(sample: Any) -> float:
+    """A number that differs between samples, and that rounding errors hardly move."""
+    values = np.nan_to_num(
+        np.concatenate([np.zeros(1), *_numbers(sample)]), False, 0, 0, 0
+    )
+    return float((values * (2 + np.cos(np.arange(len(values))))).sum())
+
+
+def same_checksum(first: float, second: float) -> bool:
+    """Whether two checksums are of the same sample."""
+    return math.isclose(first, second, rel_tol=1e-6, abs_tol=1e-5)
+
+
+def _numbers(value: Any) -> Iterator[np.ndarray]:
+    if isinstance(value, Tensor):
+        dense = value.detach().cpu().to_dense()
+        value = (dense.abs() if dense.is_complex() else dense).double().numpy()
+    if isinstance(value, (Mapping, list, tuple)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _numbers(item)
+    elif isinstance(value, str):
+        yield np.array([zlib.crc32(value.encode()) % 1000])
+    elif isinstance(value, Number) or hasattr(value, "__array_interface__"):
+        array = np.asarray(value)
+        if array.dtype.kind in "buif":
+            yield array.ravel()
+
+
+def tensors_checksum(tensors: Iterable[Tensor]) -> str:
+    """It sums the values' bits as integers, so it is the same on any device."""
+    bits = [
+        tensor.detach().view(_INTEGERS[tensor.element_size()]) for tensor in tensors
+    ]
+    sums = [part.sum(dtype=torch.int64) for own in bits for part in (own, own * own)]
+    return hashlib.sha256(repr([int(total) for total in sums]).encode()).hexdigest()
+
+
+def weights_checksum(model: nn.Module) -> str:
+    """The same only while the trainable weights are."""
+    return tensors_checksum(as_real(tracked(model)).values())

@@ -1,0 +1,169 @@
+"""Random samples of a plain torch dataset or loader."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from functools import partial
+from itertools import islice
+from numbers import Number
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from .checks import check_count
+from .no_trace import own_randomness
+from .parameters import unwrap
+from .samples import Prediction, Samples, logits_of
+
+LossFunction = Callable[[Any, Any], Tensor]
+_CHUNK = 32  # samples at one time, where no loader says what fits
+_LABELS = {"label": "labels", "label_ids": "labels"}  # as transformers renames them
+
+
+class DataSamples(Samples):
+    """A batch is ``(input, target, ...)``, or a mapping of keyword arguments.
+
+    The model is given a mapping's ``labels`` if its ``forward`` takes them.
+
+    :param loss_function: of the output and the target. Without it, the loss is the one
+        that the model returns, or else cross-entropy.
+    :param count: the most samples to take.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Any,
+        loss_function: LossFunction | None,
+        count: int,
+        seed: int,
+    ) -> None:
+        self.model, self._loss_function = model, loss_function
+        self._collate = getattr(data, "collate_fn", None) or default_collate
+        self.is_stacked = self._collate is default_collate
+        with own_randomness(seed):
+            self._samples = _choose(data, check_count("samples", count, low=1))
+        if not self._samples:
+            raise ValueError("the data for the per-sample Fisher has no samples")
+        size = getattr(data, "batch_size", None) or _CHUNK
+        self.chunks = [c.tolist() for c in torch.arange(len(self._samples)).split(size)]
+        arguments = inspect.signature(unwrap(model).forward).parameters.values()
+        self._named = {argument.name for argument in arguments}
+        self._takes_labels = "labels" in self._named or any(
+            argument.kind is argument.VAR_KEYWORD for argument in arguments
+        )
+
+    def read(self, index: int) -> Any:
+        sample = self._samples[index]
+        if not isinstance(sample, Mapping) or not self.is_stacked:
+            return sample
+        # What a Trainer takes: token lists, other names for labels, and raw text.
+        return {
+            key if key in self._named else _LABELS.get(key, key): _as_tensor(value)
+            for key, value in sample.items()
+            if key in self._named or not isinstance(value, str)
+        }
+
+    def collate(self, samples: list[Any]) -> Any:
+        batch, device = self._collate(samples), next(self.model.parameters()).device
+        batch = dict(batch) if isinstance(batch, Mapping) else batch
+        return tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
+
+    def call_model(self, batch: Any) -> Any:
+        """The output for a batch that is not a mapping."""
+        return unwrap(self.model)(batch[0])
+
+    def predict(self, batch: Any) -> Prediction:
+        own_loss = None
+        if isinstance(batch, dict):
+            targets, (own_loss, logits) = batch.get("labels"), self._by_keywords(batch)
+        elif isinstance(batch, (list, tuple)):
+            targets = batch[1] if len(batch) > 1 else None
+            logits = logits_of(self.call_model(batch))
+        else:
+            raise ValueError(
+                f"a batch must be (input, target) or a mapping, not a "
+                f"{type(batch).__name__}"
+            )
+        if self._loss_function is None and own_loss is not None:
+            return Prediction(logits, targets, None, lambda _: own_loss)
+        if self._loss_function is None:
+            _check_cross_entropy_fits(logits, targets)
+        criterion = self._loss_function or nn.CrossEntropyLoss()
+        return Prediction(
+            logits, targets, criterion, partial(_loss, criterion, targets)
+        )
+
+    def _by_keywords(self, batch: dict[str, Any]) -> tuple[Tensor | None, Any]:
+        """The model's own loss, if it has one, and its logits."""
+        model = unwrap(self.model)
+        inputs = {key: value for key, value in batch.items() if key != "labels"}
+        output = model(**(batch if self._takes_labels else inputs))
+        if isinstance(output, Mapping):
+            return output.get("loss"), logits_of(output)
+        parts = output if type(output) is tuple else (output,)
+        if not isinstance(parts[0], Tensor) or parts[0].ndim:
+            return getattr(output, "loss", None), logits_of(output)
+        if len(parts) > 1 or self._loss_function is None:  # the loss comes first
+            return parts[0], parts[1] if len(parts) > 1 else None
+        return parts[0], logits_of(model(**inputs))
+
+
+def _loss(criterion: LossFunction, targets: Any, logits: Any) -> Tensor:
+    return criterion(logits, targets)
+
+
+def _as_tensor(value: Any) -> Any:
+    """``default_collate`` would turn a list of numbers on its side."""
+    is_list = isinstance(value, list) and all(
+        isinstance(leaf, Number) for leaf in tree_leaves(value)
+    )
+    return torch.tensor(value) if is_list else value
+
+
+def _check_cross_entropy_fits(logits: Any, targets: Any) -> None:
+    if not isinstance(logits, Tensor) or not isinstance(targets, Tensor):
+        cause = (
+            "the samples have no labels"
+            if targets is None
+            else f"it returns a {type(logits).__name__} for {type(targets).__name__} "
+            f"targets, as a detector does"
+        )
+    elif targets.shape not in (logits.shape, logits.shape[:1] + logits.shape[2:]):
+        cause = (
+            f"logits of shape {list(logits.shape)} lack the classes on axis 1 for "
+            f"targets of shape {list(targets.shape)}"
+        )
+    elif logits.ndim > 2 and targets.shape == logits.shape[:-1]:
+        cause = f"the classes of {list(logits.shape)} may be on axis 1 or on the last"
+    else:
+        return
+    raise ValueError(
+        f"the model gives no loss of its own in eval mode, and {cause}: pass a "
+        f"loss_function"
+    )
+
+
+def _choose(data: Any, count: int) -> list[Any]:
+    """Random samples, or the first of a stream."""
+    dataset: Any = data.dataset if isinstance(data, DataLoader) else data
+    if isinstance(data, DataLoader) and data.batch_sampler is None:
+        raise ValueError(
+            "a loader with batch_size=None gives whole batches, and the Fisher needs "
+            "single samples: pass their dataset"
+        )
+    if isinstance(dataset, IterableDataset):
+        return list(islice(dataset, count))
+    if not hasattr(dataset, "__getitem__"):
+        raise ValueError(f"data must be a dataset or a DataLoader, got {data!r}")
+    indices = list(range(len(dataset)))
+    if isinstance(data, DataLoader):  # a copy, since a sampler may have a generator
+        sampler: Any = deepcopy(data.batch_sampler, {id(dataset): dataset})
+        indices = [index for batch in sampler for index in batch]
+    places = torch.randperm(len(indices))[:count].tolist()
+    return [dataset[indices[place]] for place in places]

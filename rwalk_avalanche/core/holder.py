@@ -1,0 +1,92 @@
+"""What a plugin and its plain-loop twin both show of the regulariser that they hold."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._stored.pickles import Attributes, VersionedPickle
+from .methods import METHODS
+from .regulariser import Regulariser
+
+
+def method_argument(name: str) -> Any:
+    """An attribute that reads and sets an argument of the regulariser's method."""
+    return property(
+        lambda holder: getattr(holder._regulariser.method, name),
+        lambda holder, value: setattr(holder._regulariser.method, name, value),
+    )
+
+
+def statistic(field: str, meaning: str) -> Any:
+    """An attribute that gives a copy of a running statistic."""
+    return property(
+        lambda holder: holder._regulariser.statistics.buffers.export(field), doc=meaning
+    )
+
+
+FISHER = statistic("fisher", "A copy of F by parameter name.")
+SCORE = statistic("score", "A copy of S by parameter name, with this task's s so far.")
+
+
+class RegulariserHolder(VersionedPickle):
+    """Reading, saving and loading. The subclass says when the regulariser acts."""
+
+    _pickle_kind = "regulariser"
+    _regulariser: Regulariser
+
+    @property
+    def importance(self) -> dict[str, Tensor]:
+        """A copy of Ω by parameter name, as of the end of the last task."""
+        penalty = self._regulariser.task_penalty
+        return {name: penalty.diagonal(name) for name in penalty.anchor}
+
+    def penalty(self, model: nn.Module | None = None) -> float:
+        """λ Σ Ω (θ − θ*)², and the terms of any protection.
+
+        :param model: the weights to evaluate it at. Without it, the value is the one
+            in the loss of the latest training step.
+        """
+        if model is None:
+            return float(self._regulariser.latest_penalty)
+        return self._regulariser.penalty_at(model)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What has been learnt, as tensors and numbers, without the arguments."""
+        return self._regulariser.state_dict()
+
+    def load_state_dict(
+        self, state: Mapping[str, Any], model: nn.Module | None = None
+    ) -> None:
+        """Restore what :meth:`state_dict` returned.
+
+        :param model: checked against the state now. Without it, the model is checked
+            when training starts. Its head or vocabulary may have grown.
+        :raises ValueError: naming the parameter, if the state is another model's.
+        """
+        may_grow = () if model is None else self._growing_parameters(model)
+        self._regulariser.load_state_dict(state, model, may_grow)
+
+    def _growing_parameters(self, model: nn.Module) -> Container[int]:
+        """The ``id`` of each parameter that is known to grow by itself."""
+        return ()
+
+    def _helpers_as_data(self) -> Attributes:
+        regulariser = self._regulariser
+        return {
+            "_regulariser": {
+                "method": asdict(regulariser.method),
+                "state": regulariser.state_dict(),
+                "is_verified": regulariser.is_verified,
+            }
+        }
+
+    def _helpers_from_data(self, pickled: Attributes) -> Attributes:
+        data = pickled["_regulariser"]
+        regulariser = Regulariser(METHODS[data["state"]["kind"]](**data["method"]))
+        regulariser.load_state_dict(data["state"])
+        regulariser.is_verified = data["is_verified"]
+        return {"_regulariser": regulariser}

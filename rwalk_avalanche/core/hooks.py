@@ -1,0 +1,108 @@
+"""Hooks that stay on a model for the length of a task."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+from torch import nn
+from torch.jit import ScriptModule
+from torch.nn.modules.batchnorm import _NormBase
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .parameters import tracked, unwrap
+
+
+class Hook:
+    """A module's hook. In a copy or a pickle of the model, it does nothing."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+
+    def __call__(self, *arguments: Any) -> None:
+        self._function(*arguments)
+
+    def __reduce__(self) -> Any:
+        return partial, (sys.audit, "rwalk_avalanche.hook")
+
+
+def has_running_statistics(layer: nn.Module) -> bool:
+    """Whether this is a BatchNorm, or the like, that keeps a running mean."""
+    return isinstance(layer, _NormBase) and layer.track_running_stats
+
+
+def _to_eval_mode(layer: nn.Module, inputs: Any) -> None:
+    layer.training = False
+
+
+def hold_running_statistics(layers: Iterable[nn.Module]) -> ExitStack:
+    """Run the normalisations among ``layers`` in eval mode, until it is closed."""
+    hooks = ExitStack()
+    for layer in filter(has_running_statistics, layers):
+        hooks.enter_context(layer.register_forward_pre_hook(Hook(_to_eval_mode)))
+        hooks.callback(layer.train, layer.training)
+        layer.eval()
+    return hooks
+
+
+def watch_saving_and_loading(
+    model: nn.Module, on_save: Callable[[], Any], on_load: Callable[[], None]
+) -> ExitStack:
+    """Call these at the model's ``state_dict`` and ``load_state_dict``."""
+    hooks, bare = ExitStack(), unwrap(model)
+    if not isinstance(bare, ScriptModule):  # which takes no hooks
+        saving, loading = Hook(lambda *_: on_save()), Hook(lambda *_: on_load())
+        hooks.enter_context(bare.register_state_dict_pre_hook(saving))
+        hooks.enter_context(bare.register_load_state_dict_post_hook(loading))
+    return hooks
+
+
+class OptimizerWatch:
+    """Notes every optimizer that steps, so that none trains a model unregularised."""
+
+    _open: WeakSet[OptimizerWatch] = WeakSet()
+    _shared_hook: Any = None
+
+    def __init__(self) -> None:
+        self.own: Optimizer | None = None
+        self.others: dict[int, Optimizer] = {}  # that stepped since the last check
+        self._open.add(self)
+        if OptimizerWatch._shared_hook is None:
+            OptimizerWatch._shared_hook = register_optimizer_step_pre_hook(self._note)
+
+    @classmethod
+    def _note(cls, optimizer: Optimizer, *details: Any) -> None:
+        watches = list(cls._open)
+        if not any(optimizer is watch.own for watch in watches):
+            for watch in watches:
+                watch.others[id(optimizer)] = optimizer
+
+    def check(self, model: nn.Module) -> None:
+        """Refuse other optimizers of weights that no regulariser's optimizer has."""
+        others, self.others = self.others.values(), {}
+        watched = _held_by(watch.own for watch in self._open if watch.own is not None)
+        unwatched = _held_by(others) - watched
+        for name, parameter in tracked(model).items() if unwatched else ():
+            if id(parameter) in unwatched:
+                raise ValueError(
+                    f"a second optimizer trains {name!r}, which gets no penalty. Put "
+                    f"all weights in one optimizer, or give each optimizer a "
+                    f"regulariser of its own: RWalk(part).task(optimizer)"
+                )
+
+    def close(self) -> None:
+        """Stop watching."""
+        self._open.discard(self)
+        if not self._open and self._shared_hook is not None:
+            self._shared_hook.remove()
+            OptimizerWatch._shared_hook = None
+
+
+def _held_by(optimizers: Iterable[Optimizer]) -> set[int]:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return {id(parameter) for group in groups for parameter in group["params"]}

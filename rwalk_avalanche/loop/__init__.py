@@ -1,0 +1,1 @@
+"""The drivers for any training loop. Nothing here imports Avalanche."""

@@ -1,0 +1,215 @@
+"""The regularisers for any training loop, driven by hooks on its optimizer."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from .._stored.pickles import Attributes, public
+from ..core.checksums import weights_checksum
+from ..core.data_samples import DataSamples, LossFunction
+from ..core.fisher import refuse_batch_statistics
+from ..core.holder import FISHER, SCORE, RegulariserHolder, method_argument
+from ..core.methods import EWCPlusPlusMethod, Method, PathIntegralMethod, RWalkMethod
+from ..core.protection import DEFAULT_STRENGTH
+from ..core.regulariser import Regulariser
+from .checkpoints import state_in_checkpoints
+from .step_hooks import regularised_steps
+
+
+class _AnyLoop(RegulariserHolder):
+    _is_in_task = False
+
+    def __init__(self, model: nn.Module, method: Method) -> None:
+        if not isinstance(model, nn.Module):
+            raise ValueError(f"model must be a torch.nn.Module, got {model!r}")
+        if method.is_automatic:
+            raise ValueError(
+                f"{method.lambda_name}='auto' needs a training that it can repeat, and "
+                f"so is for the plugins alone"
+            )
+        self.model, self._regulariser = model, Regulariser(method)
+
+    @contextmanager
+    def task(
+        self,
+        optimizer: Optimizer,
+        data: Any = None,
+        loss_function: LossFunction | None = None,
+    ) -> Iterator[None]:
+        """Regularise each ``optimizer.step()`` in the block, and end the task with it.
+
+        g is ``.grad`` as the step finds it: accumulated, reduced, unscaled and, if the
+        loop clips, clipped. The penalty's gradient is added after that. An exception
+        leaves the task open, and the next block goes on with it.
+
+        Inside the block, the optimizer's ``state_dict`` holds this object's state, so
+        a trainer's own checkpoints resume it.
+
+        :param data: the task's dataset or ``DataLoader``, for a per-sample Fisher.
+        :param loss_function: of the output and the target, for that Fisher. The
+            default is the model's own loss, or else cross-entropy.
+        """
+        while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
+            optimizer = optimizer.optimizer  # type: ignore[attr-defined]
+        self._check_task(optimizer, data)
+        model, regulariser = self.model, self._regulariser
+        self._is_in_task = True
+        try:
+            regulariser.begin_task(model, optimizer, task_key=[])
+            first_weights = weights_checksum(model)
+            checkpoints = state_in_checkpoints(regulariser, model, optimizer)
+            with checkpoints, regularised_steps(regulariser, model, optimizer):
+                yield
+            if not regulariser.statistics.task_steps:
+                self._report_no_step(weights_checksum(model) != first_weights)
+            regulariser.end_task(
+                model, partial(DataSamples, model, data, loss_function)
+            )
+        finally:
+            regulariser.release()
+            regulariser.forget_earlier_weights()
+            self._is_in_task = False
+
+    def protect(
+        self,
+        data: Any,
+        loss_function: LossFunction | None = None,
+        *,
+        strength: float = DEFAULT_STRENGTH,
+        samples: int = 500,
+    ) -> None:
+        """Hold the model near what it knows now, through all later tasks.
+
+        It adds strength · Σ (F / max F)·(θ − θ₀)² to the loss, whatever λ is. F is the
+        empirical Fisher of the trainable weights, and θ₀ their values now. BatchNorm
+        keeps its running statistics, and trains with them. No weight changes here, and
+        a second call adds to the first.
+
+        :param data: a dataset or ``DataLoader`` of what the model knows. A batch is
+            ``(input, target, ...)``, or a mapping of keyword arguments and ``labels``.
+        :param loss_function: of the output and the target. The default is the model's
+            own loss, or else cross-entropy.
+        :param strength: the weight of this term.
+        :param samples: how many random samples of ``data`` F is taken on.
+        """
+        known = DataSamples(self.model, data, loss_function, count=samples, seed=0)
+        self._regulariser.protect(known, strength)
+
+    def _check_task(self, optimizer: Optimizer, data: Any) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise ValueError(f"task() needs a torch optimizer, got {optimizer!r}")
+        if self._is_in_task:
+            raise ValueError("a task is already running: blocks cannot be nested")
+        if self._regulariser.method.needs_samples:
+            if data is None:
+                raise ValueError("this Fisher needs samples: task(optimizer, data)")
+            refuse_batch_statistics(self.model)
+        self._regulariser.verify(self.model)
+
+    def _report_no_step(self, weights_changed: bool) -> None:
+        seen = f"{type(self).__name__} saw no step in this task"
+        if weights_changed:
+            raise ValueError(
+                f"{seen}, yet the weights changed, and so without the penalty. The "
+                f"loop must call step() on the optimizer given to task(), in this "
+                f"process: launch several with torchrun."
+            )
+        warnings.warn(f"{seen}, so it changes nothing", stacklevel=4)
+
+    def _helpers_as_data(self) -> Attributes:
+        return {**super()._helpers_as_data(), "_is_in_task": False}
+
+
+@public
+class RWalk(_AnyLoop):
+    """Riemannian Walk for any training loop. It does not import Avalanche.
+
+    :param model: the model that the loop trains. The other arguments are those of
+        :class:`RWalkPlugin`.
+
+    Example::
+
+        model = SimpleMLP(input_size=64)
+        rwalk = RWalk(model, ewc_lambda=0.1)
+        for experience in benchmark.train_stream:
+            optimizer = torch.optim.Adam(model.parameters())
+            with rwalk.task(optimizer):
+                for x, y, _ in torch.utils.data.DataLoader(experience.dataset, 32):
+                    optimizer.zero_grad()
+                    torch.nn.functional.cross_entropy(model(x), y).backward()
+                    optimizer.step()
+    """
+
+    ewc_lambda, ewc_alpha = method_argument("strength"), method_argument("alpha")
+    delta_t, eps = method_argument("delta_t"), method_argument("eps")
+    fisher, score = FISHER, SCORE
+
+    def __init__(
+        self,
+        model: nn.Module,
+        ewc_lambda: float = 0.1,
+        ewc_alpha: float = 0.9,
+        delta_t: int = 10,
+        *,
+        eps: float = 1e-3,
+        fisher: str = "online",
+        fisher_samples: int = 500,
+    ) -> None:
+        method = RWalkMethod(
+            ewc_lambda, ewc_alpha, delta_t, fisher, fisher_samples, eps
+        )
+        super().__init__(model, method)
+
+
+@public
+class EWCPlusPlus(_AnyLoop):
+    """EWC++ for any training loop, used as :class:`RWalk` is.
+
+    Example::
+
+        ewc = EWCPlusPlus(torch.nn.Linear(64, 10), ewc_lambda=100)
+    """
+
+    ewc_lambda, ewc_alpha = method_argument("strength"), method_argument("alpha")
+    delta_t = method_argument("delta_t")
+    fisher = FISHER
+
+    def __init__(
+        self,
+        model: nn.Module,
+        ewc_lambda: float = 0.1,
+        ewc_alpha: float = 0.9,
+        delta_t: int = 10,
+        *,
+        fisher: str = "online",
+        fisher_samples: int = 500,
+    ) -> None:
+        method = EWCPlusPlusMethod(
+            ewc_lambda, ewc_alpha, delta_t, fisher, fisher_samples
+        )
+        super().__init__(model, method)
+
+
+@public
+class PathIntegral(_AnyLoop):
+    """The path integral for any training loop, used as :class:`RWalk` is.
+
+    Example::
+
+        path_integral = PathIntegral(torch.nn.Linear(64, 10), si_lambda=0.1)
+    """
+
+    si_lambda, eps = method_argument("strength"), method_argument("eps")
+    score = SCORE
+
+    def __init__(
+        self, model: nn.Module, si_lambda: float = 0.1, *, eps: float = 1e-3
+    ) -> None:
+        super().__init__(model, PathIntegralMethod(si_lambda, eps))

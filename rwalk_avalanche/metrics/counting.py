@@ -1,0 +1,79 @@
+"""Counting right answers on one experience."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core.labels import (
+    Heads,
+    NoClassesError,
+    TaskClass,
+    class_labels,
+    class_table,
+    head_rows,
+)
+from ..core.likelihood import is_cross_entropy
+
+
+class Tally:
+    """The samples seen, and those of them that were right.
+
+    :param classes: the (head, label) that predictions are made among, or None for all.
+    :param criterion: says what a single output means.
+    :param most_samples: later ones are a loader's padding, and do not count.
+    """
+
+    def __init__(
+        self,
+        classes: Iterable[TaskClass] | None,
+        criterion: Any,
+        most_samples: int | None,
+    ) -> None:
+        self._allowed = None if classes is None else dict.fromkeys(classes, True)
+        self._criterion, self._most_samples = criterion, most_samples
+        self._table: Tensor | None = None
+        self.right: Any = 0
+        self.seen = 0
+
+    def add(self, output: Any, heads: Heads, targets: Any) -> None:
+        """Count a batch.
+
+        :raises NoClassesError: if its targets or outputs do not name classes.
+        """
+        labels = class_labels(targets, self._criterion)
+        right = self._predictions(output, heads, len(labels)) == labels
+        if self._most_samples is not None:
+            right = right[: self._most_samples - self.seen]
+        self.right = self.right + right.sum()
+        self.seen += len(right)
+
+    def _predictions(self, output: Any, heads: Heads, samples: int) -> Tensor:
+        criterion = self._criterion
+        if (
+            not isinstance(output, Tensor)
+            or output.numel() % samples
+            or output.ndim > 2
+        ):
+            raise NoClassesError("the output is not one row of logits for each label")
+        output = output.reshape(samples, -1)  # a batch of one may have been squeezed
+        if output.shape[1] > 1:
+            if self._allowed is not None:
+                if self._table is None:
+                    self._table = class_table(self._allowed, False, output)
+                allowed = self._table[head_rows(heads, self._table)]
+                output = output.masked_fill(~allowed, -torch.inf)
+            return output.argmax(1)
+        if not output.is_floating_point():  # the strategy gives labels
+            return output[:, 0]
+        if isinstance(criterion, (nn.BCEWithLogitsLoss, nn.BCELoss)):
+            threshold = 0.5 if isinstance(criterion, nn.BCELoss) else 0
+            return (output[:, 0] > threshold).long()
+        if is_cross_entropy(criterion):  # a head that has one class so far
+            return output.argmax(1)
+        raise NoClassesError(
+            "a single output names a class only under BCEWithLogitsLoss or BCELoss"
+        )

@@ -1,0 +1,171 @@
+"""Mixing stored exemplars into training."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from .._avalanche.callback_order import runs_first
+from .._avalanche.experiences import (
+    Experience,
+    count_chunk,
+    is_online,
+    is_part_of_task,
+    whole_task,
+)
+from .._avalanche.loaders import is_stock_balanced, use_plain_loader
+from .._avalanche.strategies import Strategy, from_main_process
+from .._stored.pickles import public
+from .._stored.states import format_header, upgraded
+from ..core.checks import check_count
+from ..core.labels import TaskClass
+from .buffer import PerClassBuffer
+from .labels import classes_needed_by
+from .mixing import ClassMixer, Counts
+
+# repeats="auto" is (new samples a class / exemplars a class) to this power.
+AUTO_REPEATS_POWER = 0.5
+
+
+@public
+class ExemplarReplayPlugin(ClassMixer):
+    """Stores exemplars of each class, and pools them with each later experience.
+
+    With n_c samples of class c in the pool, ``mixing`` says how the training loss makes
+    up for the old classes being few:
+
+    - ``"logit-adjusted"`` adds log n_c to logit c (Menon et al., 2021), which also
+      takes out the classes that the pool lacks. It needs ``CrossEntropyLoss``.
+    - ``"weighted"`` multiplies each sample's loss by max n / n_y. It is closest to the
+      RWalk paper, and needs a ``torch.nn`` loss with a ``reduction``.
+    - ``"pooled"`` does nothing.
+
+    n_c is what the loader really gives, so a balanced sampler is not corrected again.
+    Under a criterion with class weights, it is the share of the class that is left.
+    ``strategy.mb_output`` always holds the unadjusted logits.
+
+    :param per_class: the number of exemplars of each class.
+    :param selection: ``"mof"``, ``"uniform"``, ``"entropy"``, ``"plane"``, or an
+        ``ExemplarsSelectionStrategy``.
+    :param mixing: see above.
+    :param repeats: how many times each exemplar is in the pool. With augmentation, more
+        than once helps when exemplars are a tiny part of it. ``"auto"`` sets it for
+        each experience, from the numbers of new samples and of exemplars a class.
+
+    Example::
+
+        replay = ExemplarReplayPlugin(10)
+        strategy = make_strategy(plugins=[RWalkPlugin(), replay])
+        strategy.train(benchmark.train_stream)
+        print(len(replay.storage_policy.buffer))
+    """
+
+    _pickle_kind = "exemplar replay"
+
+    def __init__(
+        self,
+        per_class: int = 10,
+        selection: Any = "mof",
+        mixing: str = "logit-adjusted",
+        *,
+        repeats: int | str = 1,
+    ) -> None:
+        super().__init__(mixing)
+        self.repeats = repeats
+        if repeats != "auto":
+            self.repeats = check_count("repeats", repeats, low=1)
+        self.storage_policy = PerClassBuffer(per_class, selection=selection)
+        self._task_counts: Counts = {}  # of the task that is training
+
+    @runs_first
+    def before_training_exp(
+        self, strategy: Strategy, *args: Any, **kwargs: Any
+    ) -> None:
+        """Pool the exemplars with the experience's data."""
+        experience, data = strategy.experience, strategy.adapted_dataset
+        self._chunks_seen = count_chunk(experience, self._chunks_seen)
+        self.storage_policy._restore_transforms([experience], trusted=False)
+        if self._chunks_seen == 1 or not self._task_counts:
+            task = (
+                whole_task(experience).dataset if is_part_of_task(experience) else data
+            )
+            self._task_counts = Counter(classes_needed_by(self, strategy, task))
+        groups = self.storage_policy._store.groups.items()
+        stored = {key: len(own.exemplars) for key, own in groups if own.exemplars}
+        counts: Any = Counter(self._task_counts)
+        if stored and len(data):
+            memory, repeats = self._memory(experience, len(data), self._repeats(stored))
+            counts.update({key: repeats * count for key, count in stored.items()})
+            strategy.adapted_dataset = data.concat(memory.train()).train()
+            if is_stock_balanced(strategy.dataloader):  # it would oversample tasks
+                use_plain_loader(strategy)
+            else:
+                strategy.make_train_dataloader(**kwargs)
+        self._has_counted_draws = False
+        self._set_counts(strategy, counts)
+
+    def _with_replayed(self, counts: Counts) -> Counts:
+        return counts  # the loader has the exemplars
+
+    def _original_sizes(self) -> Counts:
+        groups = self.storage_policy._store.groups.items()
+        return Counter({k: own.seen for k, own in groups}) + Counter(self._task_counts)
+
+    def _repeats(self, stored: Mapping[TaskClass, int]) -> int:
+        if not isinstance(self.repeats, str):
+            return self.repeats
+        new = self._task_counts
+        ratio = sum(new.values()) / len(new) / (sum(stored.values()) / len(stored))
+        return max(1, round(math.pow(ratio, AUTO_REPEATS_POWER)))
+
+    def _memory(
+        self, experience: Experience, new_samples: int, repeats: int
+    ) -> tuple[Any, float]:
+        """The exemplars to pool, and how often each is expected over the whole task.
+
+        An online part gets a random few, at most as many as it has samples.
+        """
+        buffer = self.storage_policy
+        if not is_online(experience):
+            return buffer.buffer.subset([*range(len(buffer.buffer))] * repeats), repeats
+        exemplars = buffer._store.exemplars()
+        count = min(new_samples, len(exemplars) * repeats)
+        draws = torch.randperm(len(exemplars) * repeats)[:count] % len(exemplars)
+        drawn = [
+            exemplars[index] for index in from_main_process(draws.sort()[0].tolist())
+        ]
+        parts = sum(self._task_counts.values()) / new_samples
+        return buffer._as_dataset(drawn), parts * count / len(exemplars)
+
+    def _remember(self, strategy: Strategy) -> None:
+        self.storage_policy.post_adapt(strategy, whole_task(strategy.experience))
+
+    def _contents(self) -> Any:
+        return self.storage_policy._contents()
+
+    def _set_contents(self, contents: Any) -> None:
+        self.storage_policy._set_contents(contents)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The exemplars, as tensors and plain values."""
+        return {
+            **format_header("ExemplarReplayPlugin"),
+            "buffer": self.storage_policy.state_dict(),
+            "chunks_seen": self._chunks_seen,
+        }
+
+    def load_state_dict(
+        self, state: Mapping[str, Any], stream: Iterable[Experience] | None = None
+    ) -> None:
+        """Restore what :meth:`state_dict` returned.
+
+        :param stream: the training stream, from which exemplars get their transforms
+            back. Without it, they get them when training goes on.
+        """
+        state = upgraded(state, "ExemplarReplayPlugin")
+        self.storage_policy.load_state_dict(state["buffer"], stream)
+        self._chunks_seen, self._task_counts = state["chunks_seen"], {}

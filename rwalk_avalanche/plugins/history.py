@@ -1,0 +1,145 @@
+"""Filling accuracy matrices from Avalanche's callbacks, in whatever order they come."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any
+
+from torch import nn
+
+from .._avalanche.experiences import (
+    Experience,
+    count_chunk,
+    lacks_boundaries,
+    stream_length,
+    task_key,
+    tasks_in_training,
+)
+from .._avalanche.strategies import Strategy, is_multi_task
+from .._stored.states import format_header, upgraded
+from ..core.checksums import same_checksum, sample_checksum
+from ..core.labels import NoClassesError
+from ..core.no_trace import own_randomness
+from ..metrics.matrix import AccuracyMatrix
+from .labels import task_class_pairs
+
+_SAMPLES_IN_CHECKSUM = 8
+_PLAIN = ("tasks", "obstacle", "train_stream", "train_length", "chunks_seen")
+
+
+def data_checksum(experience: Experience) -> float:
+    """Tells an experience from one in the same place of another benchmark."""
+    data = experience.dataset.eval()
+    spread = range(0, len(data), max(1, len(data) // _SAMPLES_IN_CHECKSUM))
+    with own_randomness(seed=0):
+        return sample_checksum([data[index] for index in spread])
+
+
+class History:
+    """The tasks in the order that they were trained, and the accuracies after each."""
+
+    def __init__(self) -> None:
+        self.tasks: list[dict[str, Any]] = []  # see begin_training
+        self.matrices: dict[str, AccuracyMatrix] = {}  # by stream
+        self.obstacle = ""  # why there can be no matrix
+        self.train_stream = ""
+        self.train_length = 0
+        self.chunks_seen = 0
+
+    def begin_training(self, strategy: Strategy) -> None:
+        """Note the start of an experience: a new task, or more of the last one."""
+        self.chunks_seen = count_chunk(strategy.experience, self.chunks_seen)
+        if lacks_boundaries(strategy.experience):
+            self.obstacle = (
+                "the online stream has no task boundaries (see access_task_boundaries)"
+            )
+        elif not self.tasks and strategy.clock.train_exp_counter:
+            self.obstacle = self.obstacle or (
+                "the strategy was trained before the metrics saw it (after a resume, "
+                "use their load_state_dict)"
+            )
+        for experience in tasks_in_training(strategy) if self.chunks_seen == 1 else ():
+            if not self.obstacle:
+                self._add_task(strategy, experience)
+
+    def _add_task(self, strategy: Strategy, experience: Experience) -> None:
+        try:
+            classes = sorted(set(task_class_pairs(strategy, experience.dataset)))
+        except NoClassesError as error:
+            self.obstacle = f"accuracy needs one class for each sample, and {error}"
+            return
+        position, size = task_key(experience)
+        new: dict[str, Any] = {"position": position, "size": size}
+        new["classes"] = [list(pair) for pair in classes]
+        content = data_checksum(experience)
+        same = [
+            old
+            for old in self.tasks
+            if all(old[key] == value for key, value in new.items())
+            and same_checksum(old.get("signature", content), content)
+        ]
+        if not same:
+            self.tasks.append({**new, "signature": content})
+            self.train_stream = experience.origin_stream.name
+            self.train_length = stream_length(experience.origin_stream)
+        elif same[-1] is not self.tasks[-1]:
+            self.obstacle = (
+                f"two of the trained tasks are experience {position} of their "
+                f"stream, so their test sets cannot be told apart"
+            )
+
+    def columns_at(self, position: int) -> list[int]:
+        """j of each task that was this experience of its stream."""
+        return [
+            j for j, task in enumerate(self.tasks, 1) if task["position"] == position
+        ]
+
+    def test_sets(self, j: int) -> dict[str, float]:
+        """The checksum of task j's test set, in each stream that has evaluated it."""
+        return self.tasks[j - 1].setdefault("test_sets", {})
+
+    def labels(self, j: int) -> set[int]:
+        """The class labels of task j."""
+        return {label for _, label in self.tasks[j - 1]["classes"]}
+
+    def candidates(self, j: int, head: str | None, model: nn.Module) -> Any:
+        """The (task, label) among which task j is predicted, or None for all."""
+        if head == "multi":
+            return self.tasks[j - 1]["classes"]
+        if head == "single" or is_multi_task(model):  # the latter pads its heads with 0
+            return [pair for task in self.tasks for pair in task["classes"]]
+        return None
+
+    def latest_rows(self) -> dict[str, dict[int, float]]:
+        """A copy of row k of each stream."""
+        k = len(self.tasks)
+        return {s: dict(m.rows[k]) for s, m in self.matrices.items() if k in m.rows}
+
+    def set_latest_rows(self, latest: Mapping[str, dict[int, float]]) -> None:
+        """Replace row k of all streams, as when the weights have changed."""
+        for stream, matrix in self.matrices.items():
+            matrix.replace_row(len(self.tasks), latest.get(stream))
+
+    def record(self, stream: str, j: int, accuracy: float) -> None:
+        """Set a[k][j] for the current k."""
+        matrix = self.matrices.setdefault(stream, AccuracyMatrix())
+        matrix.record(len(self.tasks), j, accuracy)
+
+    def matrix(self, stream: str) -> list[list[float | None]]:
+        """The lower triangle, with None where nothing was evaluated."""
+        return self.matrices.get(stream, AccuracyMatrix()).triangle(len(self.tasks))
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of everything, as plain values."""
+        rows = {stream: matrix.rows for stream, matrix in self.matrices.items()}
+        state = {"rows": rows, **{name: getattr(self, name) for name in _PLAIN}}
+        return {**format_header("rwalk_metrics"), **deepcopy(state)}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> History:
+        """The history that :meth:`state_dict` was called on."""
+        history, state = cls(), upgraded(state, "rwalk_metrics")
+        history.matrices = {s: AccuracyMatrix(own) for s, own in state["rows"].items()}
+        vars(history).update({name: deepcopy(state[name]) for name in _PLAIN})
+        return history

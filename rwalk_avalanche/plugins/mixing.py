@@ -1,0 +1,153 @@
+"""What the replay plugins share: when they remember, and how they mix classes."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from avalanche.benchmarks.utils.data_loader import ReplayDataLoader
+from torch import Tensor, nn
+
+from .._avalanche.callback_order import runs_first
+from .._avalanche.experiences import ends_task, is_online
+from .._avalanche.loaders import behind_stand_ins, serves_only
+from .._avalanche.strategies import Strategy, criterion_of
+from .._stored.pickles import Attributes, VersionedPickle
+from ..core.checks import check_choice
+from ..core.checksums import weights_checksum
+from ..core.labels import Heads, TaskClass
+from ..core.likelihood import is_cross_entropy
+from ..replay.class_offsets import ClassBalance
+from .labels import by_head, classes_drawn
+from .loss_shaping import LossShaper, has_sample_losses
+
+Counts = Mapping[TaskClass, float]
+MIXINGS = ("logit-adjusted", "weighted", "pooled")
+
+
+class ClassMixer(VersionedPickle, LossShaper):
+    """Remembers each task, and makes up in the loss for how often each class trains."""
+
+    _remembered_with: Any = None  # the weights, and the contents before that
+    _has_counted_draws = False  # of this experience's loader
+
+    def __init__(self, mixing: str) -> None:
+        super().__init__()
+        self.mixing = check_choice("mixing", mixing, MIXINGS)
+        self._balance = ClassBalance({})
+        self._chunks_seen = 0  # of the task, if it comes from an online stream
+
+    @abstractmethod
+    def _with_replayed(self, counts: Counts) -> Counts:
+        """The loader's class counts, and those of what this adds to its batches."""
+
+    @abstractmethod
+    def _original_sizes(self) -> Counts:
+        """How many samples of each class the tasks have had, with the current one."""
+
+    @abstractmethod
+    def _remember(self, strategy: Strategy) -> None:
+        """Add the task that has just ended to the contents."""
+
+    @abstractmethod
+    def _contents(self) -> Any:
+        """All that :meth:`_remember` replaces."""
+
+    @abstractmethod
+    def _set_contents(self, contents: Any) -> None:
+        """Go back to what :meth:`_contents` returned."""
+
+    @runs_first
+    def before_training_epoch(
+        self, strategy: Strategy, *args: Any, **kwargs: Any
+    ) -> None:
+        """Count what a loader with a sampling of its own really gives."""
+        if self._has_counted_draws or not self._shapes_loss():
+            return
+        self._has_counted_draws, loader = True, behind_stand_ins(strategy.dataloader)
+        if is_online(strategy.experience) or serves_only(
+            loader, strategy.adapted_dataset
+        ):
+            return
+        if self.mixing == "weighted" and isinstance(loader, ReplayDataLoader):
+            return  # the paper's weights are those of the pool, without another memory
+        if drawn := classes_drawn(strategy, loader):
+            # A class that this epoch has missed may come in the next.
+            self._set_counts(strategy, {key: n or 0.5 for key, n in drawn.items()})
+
+    @runs_first
+    def after_training_exp(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+        """At the end of a task, remember it."""
+        self._wrap_criterion(strategy)
+        if ends_task(strategy.experience, self._chunks_seen):
+            contents = self._contents()
+            self._remember(strategy)
+            self._remembered_with = weights_checksum(strategy.model), contents
+
+    def _experience_ended(self, strategy: Strategy) -> None:
+        """Remember it again if another plugin has changed the weights since."""
+        super()._experience_ended(strategy)
+        earlier, self._remembered_with = self._remembered_with, None
+        if earlier and earlier[0] != weights_checksum(strategy.model):
+            self._set_contents(earlier[1])
+            self._remember(strategy)
+
+    def before_training(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+        """Refuse a criterion that the mixing does not work with."""
+        criterion = criterion_of(strategy)
+        if self.mixing == "logit-adjusted" and not is_cross_entropy(criterion):
+            needed = "class labels, and torch.nn.CrossEntropyLoss"
+        elif self.mixing == "weighted" and not has_sample_losses(criterion):
+            needed = "a torch.nn loss whose reduction is 'mean' or 'sum'"
+        else:
+            return
+        raise ValueError(
+            f"mixing={self.mixing!r} needs {needed} as the criterion, got "
+            f"{criterion!r}; mixing='pooled' works with any"
+        )
+
+    def _shapes_loss(self) -> bool:
+        return self.mixing != "pooled"
+
+    def _set_counts(self, strategy: Strategy, from_loader: Counts) -> None:
+        """Say how many samples of each (task, label) the loader gives.
+
+        A criterion with class weights says itself what each class should weigh. Then
+        only the loss of samples is made up for, as if all were still there.
+        """
+        counts = _summed_by_head(self._with_replayed(from_loader), strategy.model)
+        if _has_class_weights(criterion_of(strategy)):
+            sizes = _summed_by_head(self._original_sizes(), strategy.model)
+            counts = {key: n / (sizes.get(key) or n) for key, n in counts.items()}
+        self._balance = ClassBalance(counts)
+        self._wrap_criterion(strategy)
+
+    def _offset(self, logits: Tensor, heads: Heads, y: Tensor) -> Tensor | None:
+        if self.mixing != "logit-adjusted" or not self._balance.counts:
+            return None
+        return self._balance.offsets(logits, heads, y)
+
+    def _weights(self, logits: Tensor, heads: Heads, y: Tensor) -> Tensor | None:
+        if self.mixing != "weighted":
+            return None
+        return self._balance.weights(logits, heads, y)
+
+    def _helpers_as_data(self) -> Attributes:
+        return {"_balance": {"counts": self._balance.counts}, "_remembered_with": None}
+
+    def _helpers_from_data(self, pickled: Attributes) -> Attributes:
+        return {"_balance": ClassBalance(**pickled["_balance"])}
+
+
+def _summed_by_head(counts: Counts, model: nn.Module) -> Counts:
+    summed: Any = Counter()
+    for key, count in zip(by_head(counts, model), counts.values()):
+        summed[key] += count
+    return summed
+
+
+def _has_class_weights(criterion: Any) -> bool:
+    has_classes = isinstance(criterion, (nn.CrossEntropyLoss, nn.NLLLoss))
+    return has_classes and criterion.weight is not None and bool(criterion.weight.std())

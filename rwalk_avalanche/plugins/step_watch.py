@@ -1,0 +1,95 @@
+"""What a regulariser's plugin has to notice of a strategy, besides its gradients."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._avalanche.strategies import Strategy, overrides
+from ..core.checksums import weights_checksum
+from ..core.regulariser import Regulariser
+
+
+class StepWatch:
+    """Notices early stopping's best weights, and steps that go round the penalty.
+
+    :ivar stoppers: the plugins that have a ``best_state``, as ``EarlyStoppingPlugin``.
+    :ivar awaits_ranks: whether the latest backward pass was under DDP's ``no_sync``.
+    """
+
+    def __init__(self) -> None:
+        self.stoppers: list[Any] = []
+        self.awaits_ranks = False
+        self._best_states: dict[int, Any] = {}  # by place among the stoppers
+        self._start: tuple[int, str] | None = None  # the iteration, and the weights
+        self._may_use_closure = False
+        self._passes_in_update = 0
+        self._pass_hook: Any = None
+
+    def begin(self, strategy: Strategy, regulariser: Regulariser) -> None:
+        """Call at the start of an experience."""
+        self.end()
+        self.stoppers = [own for own in strategy.plugins if hasattr(own, "best_state")]
+        if not regulariser.statistics.task_steps:
+            self._start = strategy.clock.train_iterations, weights_checksum(
+                strategy.model
+            )
+        methods = "optimizer_step", "training_epoch"
+        self._may_use_closure = any(overrides(strategy, name) for name in methods)
+
+    def end(self) -> None:
+        """Let go of the strategy's parts."""
+        self.stoppers, self._best_states, self._start = [], {}, None
+        self._stop_counting_passes()
+
+    def keep_best_states(self, strategy: Strategy, regulariser: Regulariser) -> None:
+        """Call after the stoppers. Each one's latest state is kept, however old."""
+        for place, stopper in enumerate(self.stoppers):
+            best = stopper.best_state
+            if best is not None and best is not self._best_states.get(place):
+                self._best_states[place] = best
+                regulariser.note_weights(strategy.model, keep=True, pin=place)
+
+    def has_missed_steps(self, strategy: Strategy, regulariser: Regulariser) -> bool:
+        """Whether iterations have changed the weights, with no step counted."""
+        if self._start is None or regulariser.statistics.task_steps:
+            self._start = None
+            return False
+        iterations, weights = self._start
+        has_trained = strategy.clock.train_iterations > iterations
+        return has_trained and weights_checksum(strategy.model) != weights
+
+    def before_update(self, strategy: Strategy) -> None:
+        """Start to count backward passes, which only a closure makes from now on."""
+        if self._may_use_closure:
+            self._stop_counting_passes()
+            groups = strategy.optimizer.param_groups
+            weights = (
+                p for group in groups for p in group["params"] if p.requires_grad
+            )
+            if (
+                weight := next((p for p in weights if p.grad is not None), None)
+            ) is not None:
+                self._pass_hook = weight.register_post_accumulate_grad_hook(self._count)
+
+    def after_update(self, strategy: Strategy) -> None:
+        """Refuse an update that has computed gradients of its own."""
+        if self._pass_hook is not None and self._stop_counting_passes():
+            raise ValueError(
+                f"{type(strategy).__name__} runs a backward pass inside the "
+                f"optimizer's step, as a closure does, and that loss lacks the "
+                f"penalty. RWalk(model).task(optimizer) around train() adds it to "
+                f"closures."
+            )
+
+    def _count(self, weight: Any) -> None:
+        self._passes_in_update += 1
+
+    def _stop_counting_passes(self) -> int:
+        if self._pass_hook is not None:
+            self._pass_hook.remove()
+        passes, self._passes_in_update, self._pass_hook = (
+            self._passes_in_update,
+            0,
+            None,
+        )
+        return passes

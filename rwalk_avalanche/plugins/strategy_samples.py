@@ -1,0 +1,133 @@
+"""A dataset's samples, loaded and run as a strategy would load and run them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from avalanche.models import IncrementalClassifier, MultiHeadClassifier
+from torch import Tensor, nn
+from torch.utils.data import default_collate
+
+from .._avalanche.batch_reader import BatchReader
+from .._avalanche.datasets import task_labels
+from .._avalanche.experiences import is_part_of_task, whole_task
+from .._avalanche.loaders import collate_for
+from .._avalanche.strategies import (
+    Strategy,
+    criterion_of,
+    heads_of_batch,
+    install_criterion,
+    is_multi_task,
+    overrides,
+    restored_afterwards,
+    run_model,
+    set_batch,
+    targets_of_batch,
+)
+from ..core import ranks
+from ..core.labels import group_indices
+from ..core.no_trace import evaluation_mode
+from ..core.samples import Prediction, Samples, logits_of
+from .loss_shaping import shaped_logits
+
+_MASKING_HEADS = (IncrementalClassifier, MultiHeadClassifier)
+_DEFAULT_BATCH_SIZE = 256  # for an Agent, which has no batch size
+
+
+class StrategySamples(Samples):
+    """``data`` under its evaluation transforms. A multi-task batch has one task.
+
+    :param task_as_int: whether to give a multi-task model the task as one number, with
+        which it does not pad a narrow head with zeros.
+    """
+
+    def __init__(
+        self, strategy: Strategy, data: Any, task_as_int: bool = False
+    ) -> None:
+        self.model, self._strategy, self._data = strategy.model, strategy, data.eval()
+        self._task_as_int = task_as_int and is_multi_task(self.model)
+        self._collate = collate_for(strategy, self._data)
+        self.is_stacked = self._collate is default_collate
+        reader = BatchReader([self._data]) if self.is_stacked else None
+        self._reader = reader if reader and reader.is_sliced else None
+        sizes = [getattr(strategy, k, None) for k in ("eval_mb_size", "train_mb_size")]
+        size = max(filter(None, sizes), default=_DEFAULT_BATCH_SIZE)
+        tasks = task_labels(data) if is_multi_task(self.model) else [0] * len(data)
+        self.chunks = [
+            indices[start : start + size]
+            for indices in group_indices(tasks).values()
+            for start in range(0, len(indices), size)
+        ]
+
+    @contextmanager
+    def running(self) -> Iterator[nn.Module]:
+        strategy = self._strategy
+        with restored_afterwards(strategy), evaluation_mode(self.model) as model:
+            vars(strategy)["model"] = model  # on setattr, an Agent registers it again
+            install_criterion(strategy, criterion_of(strategy))
+            yield model
+
+    def read(self, index: int) -> Any:
+        return self._data[index]
+
+    def collate(self, samples: list[Any]) -> Any:
+        return self._on_device(self._collate(samples))
+
+    def _on_device(self, batch: Any) -> Any:
+        batch = set_batch(self._strategy, batch)
+        if self._task_as_int and isinstance(batch, list):
+            return [*batch[:-1], int(batch[-1][0])]
+        return batch
+
+    def load(self, indices: Sequence[int]) -> Any:
+        if self._reader is None:
+            return super().load(indices)
+        return self._on_device(self._reader.batch(indices))
+
+    def batches(self, chunk: list[int]) -> Iterator[tuple[list[int], Any]]:
+        if self._reader is None:
+            return super().batches(chunk)
+        return ((own, self.load(own)) for own in self._reader.by_segment(chunk))
+
+    def predict(self, batch: Any) -> Prediction:
+        strategy = self._strategy
+        strategy.mbatch = batch
+        output = run_model(strategy)
+        try:
+            targets = targets_of_batch(strategy)
+        except LookupError:  # a strategy with a loss of its own may have none
+            targets = None
+        criterion = None if overrides(strategy, "criterion") else criterion_of(strategy)
+        loss = partial(self._loss, output)
+        return Prediction(logits_of(output), targets, criterion, loss)
+
+    def _loss(self, output: Any, logits: Any) -> Tensor:
+        self._strategy.mb_output = logits if isinstance(output, Tensor) else output
+        return self._strategy.criterion()
+
+    def adjusted(self, logits: Tensor, labels: Tensor) -> Tensor:
+        strategy = self._strategy
+        return shaped_logits(strategy, logits, heads_of_batch(strategy), labels)
+
+    def unused_outputs(self, logits: Tensor, classifier: Any) -> Tensor:
+        unused = super().unused_outputs(logits, classifier)
+        for layer in self.model.modules():
+            if isinstance(layer, _MASKING_HEADS) and layer.masking:
+                unused |= (logits == layer.mask_value).all(0)
+        if is_multi_task(self.model) and classifier is not None:
+            unused[:, len(classifier.weight) :] = True
+        return unused
+
+
+def samples_of_task(strategy: Strategy, count: int, seed: int) -> Samples:
+    """This rank's share of random samples of what is training, exemplars included."""
+    data = strategy.adapted_dataset
+    if is_part_of_task(strategy.experience):
+        data = whole_task(strategy.experience).dataset
+    order = torch.randperm(len(data), generator=torch.Generator().manual_seed(seed))
+    share = ranks.own_share(order[:count].tolist())
+    return StrategySamples(strategy, data.subset(share), task_as_int=True)
