@@ -47,11 +47,10 @@ def ours(last_plugin, rule="mof"):
     return [rw.RWalkPlugin(), replay, last_plugin]
 
 
-def run(plugins, benchmark=None):
+def run(plugins):
     start = time.perf_counter()
-    benchmark = benchmark or split_mnist()
-    accuracy = EXAMPLE["train"](benchmark, 0, plugins)
-    return {"seconds": time.perf_counter() - start, "accuracy": accuracy}, benchmark
+    accuracy = EXAMPLE["train"](split_mnist(), 0, plugins)
+    return {"seconds": time.perf_counter() - start, "accuracy": accuracy}
 
 
 args = parser(__doc__).parse_args()
@@ -62,10 +61,9 @@ herding = TimedRule(lambda model: HerdingSelectionStrategy(model, "features"))
 buffer = ParametricBuffer(100, "class", herding)
 
 runs = {}
-runs["ours"], benchmark = run(ours(in_memory(), mean_of_features))
-runs["ours, on the same benchmark again"], _ = run(ours(in_memory()), benchmark)
-runs["without InMemoryPlugin"], _ = run(ours(Augmenting()))
-runs["stock"], _ = run([RWalkPlugin(), ReplayPlugin(100, storage_policy=buffer)])
+runs["ours"] = run(ours(in_memory(), mean_of_features))
+runs["without InMemoryPlugin"] = run(ours(Augmenting()))
+runs["stock"] = run([RWalkPlugin(), ReplayPlugin(100, storage_policy=buffer)])
 for figures in runs.values():
     figures["time_ratio"] = figures["seconds"] / runs["ours"]["seconds"]
 quick, slow = (sum(r.seconds) / len(r.seconds) for r in (mean_of_features, herding))

@@ -125,7 +125,7 @@ def protect_features(rwalk, model, data, strength):
 
 
 def make(
-    name,
+    encoder,
     device,
     first_task,
     rate,
@@ -138,7 +138,7 @@ def make(
 ):
     # Dropout would make new features noisier than the draws that they train beside.
     no_dropout = dict(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
-    encoder = AutoModel.from_pretrained(name, add_pooling_layer=False, **no_dropout)
+    encoder = AutoModel.from_pretrained(encoder, add_pooling_layer=False, **no_dropout)
     encoder.embeddings.requires_grad_(False)
     if not rate:
         encoder.requires_grad_(False)

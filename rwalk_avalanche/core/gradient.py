@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,11 @@ Terms = Sequence[tuple[Penalty, float]]  # each penalty in the loss, with its we
 
 def _when_backward_ends(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def _without_graph() -> AbstractContextManager[Any]:
+    """A backward pass has turned autograd off already, and asking is quicker."""
+    return torch.no_grad() if torch.is_grad_enabled() else nullcontext()
 
 
 def _dense_and_real(gradient: Tensor) -> Tensor:
@@ -70,7 +76,7 @@ class StepGradient:
         gradients, statistics = self._gradients(), self._statistics
         if not gradients:
             return
-        with torch.no_grad():
+        with _without_graph():
             if self._holds_part_of_g:
                 statistics.add_gradient(gradients, 1)
             else:
@@ -101,7 +107,7 @@ class StepGradient:
                 gradient = _dense_and_real(gradient)
                 sparse += [(parameter, gradient, moved[name])] if moved[name] else []
             gradients.append(gradient)
-        with torch.no_grad():
+        with _without_graph():
             self._turn_maximised(gradients)
             self.penalty = 0.0
             for penalty, weight in self.terms:
@@ -165,16 +171,18 @@ class StepGradient:
         earlier, versions = self._gradients(), None
         if earlier:  # accumulated before this pass, and so not part of its gradient
             versions = self._versions()
-            with torch.no_grad():
+            with _without_graph():
                 if not self._holds_part_of_g:
                     self._statistics.set_gradient([])
                 self._statistics.add_gradient(earlier, -1)
         else:  # any earlier pass of this step was thrown away by zero_grad()
             self.loss_scale, self.times_penalised = None, 0
         self._holds_part_of_g = bool(earlier)
-        # DDP queues its own callback during the pass: queueing twice puts ours after.
         after_pass = partial(self._after_pass, scale, versions)
-        _when_backward_ends(partial(_when_backward_ends, after_pass))
+        if torch.distributed.is_initialized():
+            # DDP queues a callback during the pass: queueing twice puts ours after it.
+            after_pass = partial(_when_backward_ends, after_pass)
+        _when_backward_ends(after_pass)
 
     def _after_pass(self, loss_scale: Scalar, versions: list[Any] | None) -> None:
         if versions is None or self._versions() != versions:
@@ -182,5 +190,5 @@ class StepGradient:
             # In a later turn, so that any other regulariser reads g first.
             _when_backward_ends(partial(self.penalise, loss_scale))
         elif self._holds_part_of_g:  # the pass was autograd.grad, which wrote nothing
-            with torch.no_grad():
+            with _without_graph():
                 self._statistics.add_gradient(self._gradients(), 1)

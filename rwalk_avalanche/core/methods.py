@@ -107,7 +107,7 @@ class EWCPlusPlusMethod(Method):
             statistics.buffers.assign("fisher", fisher)
 
     def omega(self, statistics: RunningStatistics) -> Omega:
-        return statistics.normalised_sum("fisher")
+        return statistics.normalised_sum("fisher").items()
 
 
 @dataclass
@@ -130,7 +130,7 @@ class RWalkMethod(EWCPlusPlusMethod):
         statistics.add_riemannian_score(self.eps, 0.5 if statistics.tasks else 1.0)
 
     def omega(self, statistics: RunningStatistics) -> Omega:
-        return statistics.normalised_sum("fisher", "score")
+        return statistics.normalised_sum("fisher", "score").items()
 
 
 @dataclass

@@ -88,8 +88,11 @@ def check_protected(model: nn.Module, protected: Sequence[str]) -> None:
 
 def check_anchor(model: nn.Module, penalty: Penalty) -> None:
     """Refuse a model in which θ* no longer means what it meant when it was taken."""
-    weights, held = _weights(model), penalty.held_names()
+    weights = _weights(model)
     has_frozen = not all(parameter.requires_grad for parameter in weights.values())
+    if not has_frozen and penalty.anchor.keys() <= weights.keys():
+        return
+    held = penalty.held_names()
     for name in held:
         anchor, weight = penalty.anchor[name], weights.get(name)
         if anchor.ndim < 2 or not anchor.any():  # too few values to tell by

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ from .flat_buffers import FlatBuffers, Gradients, Scalar, where_present
 # Elements of θ − θ* that exist at one time: few enough on a CPU to stay in cache,
 # and enough elsewhere to need few kernel launches.
 _CPU_BLOCK, _DEVICE_BLOCK = 2**19, 2**24
+
+# (r, x, y, 0, grad_input=out) sets out to 2·r·(x − y), in a single pass over memory.
+_scaled_difference = torch.ops.aten.mse_loss_backward.grad_input
 
 
 class Penalty(ABC):
@@ -26,7 +29,7 @@ class Penalty(ABC):
 
     @abstractmethod
     def diagonal(self, name: str) -> Tensor:
-        """The diagonal of Ω for one parameter, in that parameter's shape."""
+        """A copy of the diagonal of Ω for one parameter, in its shape."""
 
     @abstractmethod
     def bind(self, parameters: Mapping[str, Tensor]) -> None:
@@ -44,9 +47,29 @@ class Penalty(ABC):
     def state_dict(self) -> dict[str, Any]:
         """Copies of θ* and Ω, with the ``kind`` that :func:`load_penalty` goes by."""
 
+    def has_diverged(self) -> bool:
+        """Whether the held weights are NaN, or over ten times their size from θ*."""
+        size = 0.0
+        for name, anchor in self.anchor.items():
+            omega = self.diagonal(name)
+            size += float(omega.sum() + omega.mul_(anchor).mul_(anchor).sum())
+        return not float(self.add_gradient((), 0)) <= 200 * size
+
     def held_names(self) -> list[str]:
         """The parameters for which Ω is not zero."""
         return [name for name in self.anchor if self.diagonal(name).any()]
+
+
+class _Block(NamedTuple):
+    """Some parameters, as lists of tensors and as flat ones."""
+
+    places: slice  # among the bound parameters
+    thetas: list[Tensor]
+    roots: list[Tensor]  # √Ω
+    distances: list[Tensor]  # room for 2·√Ω·(θ − θ*)
+    flat_anchors: Tensor
+    flat_roots: Tensor
+    flat_distances: Tensor
 
 
 class DiagonalPenalty(Penalty):
@@ -66,19 +89,43 @@ class DiagonalPenalty(Penalty):
     def bind(self, parameters: Mapping[str, Tensor]) -> None:
         self.buffers.fit(parameters)
         self._parameters = parameters
-        self._is_on_cpu = self.buffers["anchor"].is_cpu
-        names, theta = list(parameters), list(parameters.values())
-        anchors = self.buffers.views_of("anchor", names)
-        roots = self.buffers.views_of("sqrt_importance", names)
-        self._blocks = []
-        start = size = 0
-        for stop, parameter in enumerate(theta, 1):
-            size += parameter.numel()
-            is_full = size >= (_CPU_BLOCK if self._is_on_cpu else _DEVICE_BLOCK)
-            if is_full or stop == len(theta):
-                block = slice(start, stop)
-                self._blocks.append((block, theta[block], anchors[block], roots[block]))
-                start, size = stop, 0
+        self._blocks: list[_Block] = []
+
+    def _make_blocks(self) -> list[_Block]:
+        """Runs of neighbours in the buffers. They take turns in one scratch tensor."""
+        anchors, roots = self.anchor, self.buffers["sqrt_importance"]
+        limit = _CPU_BLOCK if roots.is_cpu else _DEVICE_BLOCK
+        runs: list[list[str]] = []
+        start = end = -1
+        for name in self._parameters:
+            offset = int(anchors[name].storage_offset())
+            if offset != end or end - start >= limit:
+                runs.append([])
+                start = offset
+            runs[-1].append(name)
+            end = offset + anchors[name].numel()
+        sizes = [sum(anchors[name].numel() for name in names) for names in runs]
+        scratch, blocks, place = roots.new_empty(max(sizes, default=0)), [], 0
+        for names, size in zip(runs, sizes):
+            own = [anchors[name] for name in names]
+            start = int(own[0].storage_offset())
+            views = [
+                scratch.as_strided(a.shape, a.stride(), a.storage_offset() - start)
+                for a in own
+            ]
+            blocks.append(
+                _Block(
+                    slice(place, place + len(names)),
+                    [self._parameters[name] for name in names],
+                    self.buffers.views_of("sqrt_importance", names),
+                    views,
+                    self.buffers["anchor"][start : start + size],
+                    roots[start : start + size],
+                    scratch[:size],
+                )
+            )
+            place += len(names)
+        return blocks
 
     def consolidate(self, omega: Iterable[tuple[str, Tensor]]) -> None:
         """Ω ← ``omega`` by name, and θ* ← θ wherever θ is finite."""
@@ -86,30 +133,28 @@ class DiagonalPenalty(Penalty):
             self.buffers.views["sqrt_importance"][name].copy_(values).sqrt_()
         for name, theta in self._parameters.items():
             anchor = self.anchor[name]
-            anchor.copy_(torch.where(theta.isfinite(), theta, anchor))
+            torch.where(theta.isfinite(), theta, anchor, out=anchor)
 
     def add_gradient(self, gradients: Gradients, weight: Scalar) -> Scalar:
-        value: Scalar = 0.0
-        for block, theta, anchors, roots in self._blocks:
-            distances = list(torch._foreach_sub(theta, anchors))
-            torch._foreach_mul_(distances, roots)  # √Ω·(θ − θ*)
-            value = value + self._sum_of_squares(distances)
+        self._blocks = self._blocks or self._make_blocks()
+        value: Any = 0.0
+        for block in self._blocks:
+            flat = block.flat_distances
+            torch._foreach_copy_(block.distances, block.thetas)
+            _scaled_difference(
+                block.flat_roots, flat, block.flat_anchors, 0, grad_input=flat
+            )
+            square = flat.dot(flat)
+            value = value + (square.item() if square.is_cpu else square)
             present, roots, distances = where_present(
-                gradients[block], roots, distances
+                gradients[block.places], block.roots, block.distances
             )
             if present and isinstance(weight, Tensor):
-                torch._foreach_mul_(distances, weight)
-                torch._foreach_addcmul_(present, roots, distances, 2)
+                flat.mul_(weight)
+                torch._foreach_addcmul_(present, roots, distances)
             elif present:
-                torch._foreach_addcmul_(present, roots, distances, 2 * float(weight))
-        return value
-
-    def _sum_of_squares(self, tensors: list[Tensor]) -> Scalar:
-        if not self._is_on_cpu:
-            return torch.stack(torch._foreach_norm(tensors)).square().sum()
-        # They are dense in some order. A dot product is twice as quick as a norm.
-        flat = [tensor.as_strided((tensor.numel(),), (1,)) for tensor in tensors]
-        return sum([values.dot(values).item() for values in flat])
+                torch._foreach_addcmul_(present, roots, distances, weight)
+        return value / 4
 
     def value(self, parameters: Mapping[str, Tensor]) -> float:
         other = load_penalty(self.state_dict())

@@ -185,7 +185,8 @@ class Regulariser:
                 name: self._moved_parameters.get(name, 0)
                 for name, theta in as_real(parameters).items()
                 if any(
-                    (own.diagonal(name) * (theta - own.anchor[name])).any()
+                    (distance := theta - own.anchor[name]).count_nonzero()
+                    and distance.mul_(own.diagonal(name)).count_nonzero()
                     for own in self.penalties
                 )
             }
@@ -263,13 +264,8 @@ class Regulariser:
         self.task_penalty.consolidate(self.method.omega(self.statistics))
 
     def _warn_of_divergence(self) -> None:
-        """Of held weights that are NaN, or ten times their size from the anchor."""
         for penalty, _ in self.terms():
-            size = sum(
-                float((penalty.diagonal(name) * (1 + anchor.square())).sum())
-                for name, anchor in penalty.anchor.items()
-            )
-            if not float(penalty.add_gradient((), 0)) <= 200 * size:
+            if penalty.has_diverged():
                 warnings.warn(
                     f"training diverged with {self.method.lambda_name}="
                     f"{self.strength:g}: the protected weights are huge or not finite. "
@@ -354,28 +350,24 @@ class Regulariser:
         if gradient is None or gradient.loss_scale is None or binding is None:
             return
         self.phase = Phase.UPDATING_WINDOW
-        with torch.no_grad():
-            if binding.maximised:
-                statistics.scale("gradient", binding.maximised, -1)
-            statistics.accept_gradient(gradient.loss_scale)
-            statistics.before_move()
-            self.phase = Phase.OPTIMIZER_MOVING
-            terms, times = gradient.terms, gradient.times_penalised
-            if self.protections and isinstance(optimizer, stability.PLAIN_DESCENT):
-                if len(self._largest_diagonals) != len(terms):
-                    self._largest_diagonals = stability.largest_diagonals(
-                        terms, binding
-                    )
-                largest = self._largest_diagonals
-                stability.limit_stiff_steps(optimizer, binding, terms, largest, times)
+        if binding.maximised:
+            statistics.scale("gradient", binding.maximised, -1)
+        statistics.accept_gradient(gradient.loss_scale)
+        statistics.before_move()
+        self.phase = Phase.OPTIMIZER_MOVING
+        if self.protections and isinstance(optimizer, stability.PLAIN_DESCENT):
+            terms, largest = gradient.terms, self._largest_diagonals
+            if len(largest) != len(terms):
+                largest[:] = stability.largest_diagonals(terms, binding)
+            times = gradient.times_penalised
+            stability.limit_stiff_steps(optimizer, binding, terms, largest, times)
 
     def after_step(self) -> None:
         """Read Δθ. At the end of a window, update F and the score."""
         if self.phase is not Phase.OPTIMIZER_MOVING:
             return
         self.phase, self.gradient = Phase.UPDATING_WINDOW, None
-        with torch.no_grad():
-            self.statistics.after_move()
+        self.statistics.after_move()
         self.phase = Phase.BETWEEN_STEPS
         if self.method.ends_window(self.statistics.window_steps):
             self.close_window()

@@ -18,7 +18,7 @@ score     S, with the current task's s already averaged in
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ _WINDOW = ("squares", "descent", "movement")
 
 
 class RunningStatistics:
-    """The sums, and the counts of tasks and steps. Call it under ``torch.no_grad``.
+    """The sums, and the counts of tasks and steps.
 
     :param fields: what to track: ``FISHER``, ``PATH`` or both.
     """
@@ -110,13 +110,13 @@ class RunningStatistics:
             buffers = self.buffers
             if self.window_steps > 1:
                 buffers["descent"].addcmul_(buffers["gradient"], buffers["movement"])
-            torch._foreach_sub_(self._movements, self._theta)
+            torch._foreach_sub_(self._movements, [p.data for p in self._theta])
 
     def after_move(self) -> None:
         """Call just after the optimizer has changed θ."""
         if self._movements:
             buffers = self.buffers
-            torch._foreach_add_(self._movements, self._theta)
+            torch._foreach_add_(self._movements, [p.data for p in self._theta])
             buffers["descent"].addcmul_(
                 buffers["gradient"], buffers["movement"], value=-1
             )
@@ -176,15 +176,13 @@ class RunningStatistics:
 
     # ------------------------------------------------------------------ a task
 
-    def normalised_sum(self, *fields: str) -> Iterator[tuple[str, Tensor]]:
-        """Σ x / max x over ``fields``, one parameter at a time. 0 / 0 counts as 0."""
-        maxima = [self.buffers[field].max() for field in fields]
-        divisors = [torch.where(largest > 0, largest, 1) for largest in maxima]
-        for name, template in self.buffers.templates.items():
-            total = torch.zeros_like(template)
-            for field, divisor in zip(fields, divisors):
-                total.addcdiv_(self.buffers.views[field][name], divisor)
-            yield name, total
+    def normalised_sum(self, *fields: str) -> Mapping[str, Tensor]:
+        """Σ x / max x over ``fields``, valid until the next step. 0 / 0 counts as 0."""
+        total = self.buffers["gradient"].zero_()  # no step is under way
+        for field in fields:
+            largest = self.buffers[field].max()
+            total.addcdiv_(self.buffers[field], torch.where(largest > 0, largest, 1))
+        return self.buffers.views["gradient"]
 
     def count_task(self) -> None:
         """Start counting the next task's steps."""

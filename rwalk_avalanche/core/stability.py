@@ -32,6 +32,7 @@ def largest_diagonals(terms: Terms, binding: Binding) -> list[dict[str, float]]:
     ]
 
 
+@torch.no_grad()
 def limit_stiff_steps(
     optimizer: Optimizer,
     binding: Binding,

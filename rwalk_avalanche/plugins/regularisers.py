@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+import torch
 from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.evaluation.metric_results import MetricValue
 from torch import nn
@@ -154,7 +155,7 @@ class RegulariserPlugin(RegulariserHolder, OrderFreePlugin):
         """Arrange to read g, and add the penalty's gradient, as the pass ends."""
         model = strategy.model
         self._regulariser.step_gradient(model, strategy.optimizer).watch(strategy.loss)
-        ddp = ddp_wrapper(model)
+        ddp = ddp_wrapper(model) if torch.distributed.is_initialized() else None
         self._watch.awaits_ranks = (
             ddp is not None and not ddp.require_backward_grad_sync
         )

@@ -22,7 +22,7 @@ class StepWatch:
         self._best_states: dict[int, Any] = {}  # by place among the stoppers
         self._start: tuple[int, str] | None = None  # the iteration, and the weights
         self._may_use_closure = False
-        self._passes_in_update = 0
+        self._has_seen_pass = False
         self._pass_hook: Any = None
 
     def begin(self, strategy: Strategy, regulariser: Regulariser) -> None:
@@ -39,7 +39,9 @@ class StepWatch:
     def end(self) -> None:
         """Let go of the strategy's parts."""
         self.stoppers, self._best_states, self._start = [], {}, None
-        self._stop_counting_passes()
+        if self._pass_hook is not None:
+            self._pass_hook.remove()
+            self._pass_hook = None
 
     def keep_best_states(self, strategy: Strategy, regulariser: Regulariser) -> None:
         """Call after the stoppers. Each one's latest state is kept, however old."""
@@ -59,37 +61,26 @@ class StepWatch:
         return has_trained and weights_checksum(strategy.model) != weights
 
     def before_update(self, strategy: Strategy) -> None:
-        """Start to count backward passes, which only a closure makes from now on."""
-        if self._may_use_closure:
-            self._stop_counting_passes()
+        """From now on, only a closure makes a backward pass."""
+        self._has_seen_pass = False
+        if self._may_use_closure and self._pass_hook is None:
             groups = strategy.optimizer.param_groups
-            weights = (
-                p for group in groups for p in group["params"] if p.requires_grad
-            )
-            if (
-                weight := next((p for p in weights if p.grad is not None), None)
-            ) is not None:
-                self._pass_hook = weight.register_post_accumulate_grad_hook(self._count)
+            for weight in (p for group in groups for p in group["params"]):
+                if weight.requires_grad and weight.grad is not None:
+                    self._pass_hook = weight.register_post_accumulate_grad_hook(
+                        self._note_pass
+                    )
+                    break
+
+    def _note_pass(self, weight: Any) -> None:
+        self._has_seen_pass = True
 
     def after_update(self, strategy: Strategy) -> None:
         """Refuse an update that has computed gradients of its own."""
-        if self._pass_hook is not None and self._stop_counting_passes():
+        if self._has_seen_pass:
             raise ValueError(
                 f"{type(strategy).__name__} runs a backward pass inside the "
                 f"optimizer's step, as a closure does, and that loss lacks the "
                 f"penalty. RWalk(model).task(optimizer) around train() adds it to "
                 f"closures."
             )
-
-    def _count(self, weight: Any) -> None:
-        self._passes_in_update += 1
-
-    def _stop_counting_passes(self) -> int:
-        if self._pass_hook is not None:
-            self._pass_hook.remove()
-        passes, self._passes_in_update, self._pass_hook = (
-            self._passes_in_update,
-            0,
-            None,
-        )
-        return passes

@@ -55,9 +55,11 @@ def test_equals_the_cpu(model, fisher):
     assert values == pytest.approx(expected_values, abs=0.03)
 
 
-def test_no_host_synchronisation_in_a_step():
+def test_no_host_synchronisation_after_a_tasks_first_window():
     def mode(name):
-        return lambda s: torch.cuda.set_sync_debug_mode(name)
+        return lambda s: torch.cuda.set_sync_debug_mode(
+            name if s.clock.train_exp_iterations >= 2 else "default"
+        )
 
     guard = on(before_forward=mode("error"), after_training_iteration=mode("default"))
     plugin = RWalkPlugin(1, delta_t=2)

@@ -4,6 +4,7 @@ import pickle
 import pickletools
 import shutil
 import zipfile
+from functools import partial
 
 import pytest
 import torch
@@ -18,6 +19,8 @@ from rwalk_avalanche.bench.cli import main
 
 FOLDER = FIXTURES / "0.2.0"
 STORED = torch.load(FOLDER / "states.pt", weights_only=True)
+# A penalty comes as a Python float, but is a sum in single precision.
+assert_close = partial(torch.testing.assert_close, rtol=2e-6, atol=1e-7)
 
 
 def parts():
@@ -31,7 +34,7 @@ def test_a_state_opens_whole_and_is_saved_whole(name):
     part.load_state_dict(STORED["states"][name])
     again.load_state_dict(through_file(part.state_dict()))
     for loaded in part, again:
-        torch.testing.assert_close(shown(loaded), STORED["shown"][name])
+        assert_close(shown(loaded), STORED["shown"][name])
 
 
 @pytest.mark.parametrize("pickled", [False, True])
@@ -43,7 +46,7 @@ def test_an_open_task_of_a_plain_loop_ends_as_it_did(pickled):
         rwalk = pickle.loads((FOLDER / "loop.pickle").read_bytes())
     with rwalk.task(SGD(rwalk.model.parameters())):
         pass
-    torch.testing.assert_close(shown(rwalk), STORED["loop"]["shown"])
+    assert_close(shown(rwalk), STORED["loop"]["shown"])
 
 
 def test_conv_soap_goes_on():
@@ -69,7 +72,7 @@ def test_a_strategy_goes_on_and_is_saved_under_public_names(
     assert gap(s, STORED["model"]) == 0
     loaded = {type(plugin): plugin for plugin in s.plugins}
     for key, kind in ((key, type(part)) for key, part in plugins().items()):
-        torch.testing.assert_close(shown(loaded[kind]), STORED["shown"].get(key, []))
+        assert_close(shown(loaded[kind]), STORED["shown"].get(key, []))
     paths = tmp_path / "inside.pt", tmp_path / "after.pt"
     monkeypatch.setattr(Saving, "save", lambda s: rw.save_checkpoint(s, paths[0]))
     s.train(benchmark().train_stream[2])

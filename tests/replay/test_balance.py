@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 from avalanche.benchmarks import benchmark_from_datasets, nc_benchmark
-from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute
 from avalanche.benchmarks.scenarios.online import split_online_stream
+from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute
 from avalanche.training import DER, Naive
 from avalanche.training.plugins import ReplayPlugin
 from helpers import (
