@@ -25,7 +25,7 @@ SETUPS = {
     "mlp": ((1, 28, 28), 10, 50, 10, 4),
     "cnn": ((3, 32, 32), 100, 10, 1, 10),
     "resnet18": ((3, 32, 32), 100, 10, 1, 5),
-    "100m": ((2048,), 100, 4, 1, 2),
+    "100m": ((2048,), 100, 4, 1, 6),
 }
 STREAM = random_stream((1,), tasks=2, per_class=1)
 CONTENDERS = {
@@ -93,9 +93,8 @@ def measure(name, device):
     labels = torch.randint(classes, (steps, 64), device=device)
     batches = [(torch.randn(64, *shape, device=device), y, 0 * y) for y in labels]
     times = {who: [] for who in CONTENDERS}
-    for _ in range(
-        builds
-    ):  # where a model's memory lies moves its time by some percent
+    # Where a model's memory lies moves its time by some percent.
+    for _ in range(builds):
         strategies = {who: contender(who, name, device, batches) for who in CONTENDERS}
         for turn in range(rounds):
             for who in list(strategies)[:: (-1) ** turn]:
