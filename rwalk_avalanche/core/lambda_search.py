@@ -56,17 +56,20 @@ class Outcome(NamedTuple):
 
 
 def largest_harmless_lambda(
-    outcome_at: Callable[[float], Outcome], guess: float
+    outcome_at: Callable[[float], Outcome], guess: float, *, has_exemplars: bool
 ) -> float:
     """With replay: the default λ, raised for as long as nothing gets worse.
 
     A penalty lowers the loss on stored samples, which hides what it costs the new
     classes. So each accuracy has to hold too. The trials reach ten times ``guess``.
+
+    :param has_exemplars: these are learnt by heart, so the loss does not show all that
+        a penalty keeps, and may rise a little. The loss on fresh draws may not rise.
     """
     factor = max(10**0.5, (10 * guess / DEFAULT_LAMBDA) ** (1 / MOST_TRIALS))
     strength, default = DEFAULT_LAMBDA, outcome_at(DEFAULT_LAMBDA)
     room = allowed_loss(default.final_loss, default.first_loss) - default.final_loss
-    limit = default.final_loss + HARMLESS_SHARE * room
+    limit = default.final_loss + (HARMLESS_SHARE * room if has_exemplars else 0)
     for _ in range(MOST_TRIALS):
         _, loss, accuracies = outcome_at(strength * factor)
         lost = max(old - new for old, new in zip(default.accuracies, accuracies))

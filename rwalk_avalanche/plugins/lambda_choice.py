@@ -60,7 +60,7 @@ def choose_lambda(strategy: Strategy, plugin: Any) -> float:
         return Outcome(first, final, [_accuracy(trained, data) for data in datasets])
 
     if buffers or any(isinstance(p, GaussianReplayPlugin) for p in strategy.plugins):
-        found = largest_harmless_lambda(outcome, guess)
+        found = largest_harmless_lambda(outcome, guess, has_exemplars=bool(buffers))
     else:
         free = trial(0.0)
         start = next(filter(None, reversed(plugin.lambdas)), guess)

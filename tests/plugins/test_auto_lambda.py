@@ -102,7 +102,17 @@ def test_with_replay_any_harm_ends_the_search(harm):
         loss = math.nan if "nan" in worse else 1 + worse.get("loss", -strength / 100)
         return Outcome(2, loss, [0.9 - worse.get(key, 0) for key in ("new", "stored")])
 
-    assert largest_harmless_lambda(outcome, guess=0.1) == pytest.approx(1)
+    found = largest_harmless_lambda(outcome, guess=0.1, has_exemplars=True)
+    assert found == pytest.approx(1)
+
+
+@pytest.mark.parametrize("has_exemplars, expected", [(True, 10), (False, 0.1)])
+def test_the_loss_on_fresh_draws_may_not_rise(has_exemplars, expected):
+    def outcome(strength):
+        return Outcome(2, 1 + strength / 1000, [0.9])
+
+    found = largest_harmless_lambda(outcome, guess=0.1, has_exemplars=has_exemplars)
+    assert found == pytest.approx(expected)
 
 
 def test_what_cannot_be_tried_is_refused():
