@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from avalanche.benchmarks.utils.data_loader import ReplayDataLoader
 from torch import Tensor, nn
 
 from .._avalanche.callback_order import runs_first
@@ -71,8 +70,6 @@ class ClassMixer(VersionedPickle, LossShaper):
             loader, strategy.adapted_dataset
         ):
             return
-        if self.mixing == "weighted" and isinstance(loader, ReplayDataLoader):
-            return  # the paper's weights are those of the pool, without another memory
         if drawn := classes_drawn(strategy, loader):
             # A class that this epoch has missed may come in the next.
             self._set_counts(strategy, {key: n or 0.5 for key, n in drawn.items()})

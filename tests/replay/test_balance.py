@@ -92,6 +92,21 @@ def test_another_plugins_memory_counts():
     assert found[1] < math.log(20 / 2) - 1
 
 
+def test_weights_beside_another_plugins_memory_even_out_the_classes():
+    totals = torch.zeros(6)
+
+    def add_weights(s):
+        if s.clock.train_exp_counter == 1:
+            logits = torch.zeros(len(s.mb_y), 6, requires_grad=True)
+            (slopes,) = torch.autograd.grad(s._criterion(logits, s.mb_y), logits)
+            totals.index_add_(0, s.mb_y, -slopes[range(len(logits)), s.mb_y])
+
+    plugins = [ExemplarReplayPlugin(2, mixing="weighted"), ReplayPlugin(30)]
+    plugins.append(on(before_backward=add_weights))
+    train(plugins, UNEVEN[:2], train_mb_size=28, train_epochs=20)
+    assert totals[:4].max() < 2 * totals[:4].min()
+
+
 def test_under_class_weights_only_the_lost_samples_are_made_up_for():
     criterion = nn.CrossEntropyLoss(torch.tensor([1.0, 4, 1, 5, 1, 1]))
     found = offsets([ExemplarReplayPlugin(2)], criterion=criterion)
