@@ -117,7 +117,7 @@ def _shared_flags() -> argparse.ArgumentParser:
     add("--alpha", type=_number(float, 0, 1), metavar="X", help="the Fisher's rate")
     add("--delta-t", type=_POSITIVE, metavar="N", help="steps in a window")
     add("--eps", type=_number(float, 1e-30), metavar="X", help="of the path score")
-    add("--fisher", choices=("online", "empirical", "exact"))
+    add("--fisher", choices=("online", "empirical", "exact", "kronecker"))
     add(
         "--gaussians",
         action="store_const",

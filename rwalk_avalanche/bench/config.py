@@ -51,11 +51,11 @@ class Config:
 
     @property
     def name(self) -> str:
-        """The row's name in tables. -S marks stored samples, and -G Gaussians."""
+        """The row's name: -K is Kronecker, -S stored samples, and -G Gaussians."""
         stores = self.exemplars and self.method not in NEED_EXEMPLARS
-        return METHODS.get(self.method, self.method) + (
-            "-G" if self.gaussians else "-S" if stores else ""
-        )
+        fisher = "-K" if self.fisher == "kronecker" else ""
+        memory = "-G" if self.gaussians else "-S" if stores else ""
+        return METHODS.get(self.method, self.method) + fisher + memory
 
     @property
     def is_icarl(self) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..core.lambda_search import DEFAULT_LAMBDA
 from .config import NEED_EXEMPLARS, OWN_MEMORY, Config
 
 # Each file has settings for "all" rows and the joint reference, then by protocol
@@ -78,6 +79,7 @@ def make_config(
         "strength": strengths.get(kin),
         "mixing": "weighted",
     }
+    rows = {}
     if options["recipe"] == "tuned":
         tuned = json.loads((TUNED / f"{family}.json").read_bytes())
         rows = tuned.get(
@@ -85,6 +87,9 @@ def make_config(
         )
         settings.update(tuned["all"])
         settings.update(rows.get(method, rows.get(kin, {})))
+    if options.get("fisher") == "kronecker" and method in ("ewc", "rwalk"):
+        settings["strength"] = DEFAULT_LAMBDA  # the recipes' are for a diagonal
+        settings.update(rows.get(f"{method}-k", {}))
     settings.update({k: v for k, v in options.items() if v is not None})
     for key in "strength", "alpha", "delta_t", "fisher", "eps":
         if key not in _OWN_SETTINGS.get(method, ()):

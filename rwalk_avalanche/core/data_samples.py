@@ -43,15 +43,24 @@ class DataSamples(Samples):
         count: int,
         seed: int,
     ) -> None:
-        self.model, self._loss_function = model, loss_function
+        with own_randomness(seed):
+            chosen = _choose(data, check_count("samples", count, low=1))
+        if not chosen:
+            raise ValueError("the data for the per-sample Fisher has no samples")
+        self._set_up(model, data, loss_function, chosen)
+
+    def _set_up(
+        self,
+        model: nn.Module,
+        data: Any,
+        loss_function: LossFunction | None,
+        samples: Any,
+    ) -> None:
+        self.model, self._loss_function, self._samples = model, loss_function, samples
         self._collate = getattr(data, "collate_fn", None) or default_collate
         self.is_stacked = self._collate is default_collate
-        with own_randomness(seed):
-            self._samples = _choose(data, check_count("samples", count, low=1))
-        if not self._samples:
-            raise ValueError("the data for the per-sample Fisher has no samples")
-        size = getattr(data, "batch_size", None) or _CHUNK
-        self.chunks = [c.tolist() for c in torch.arange(len(self._samples)).split(size)]
+        size, indices = getattr(data, "batch_size", None) or _CHUNK, range(len(samples))
+        self.chunks = [list(indices[start : start + size]) for start in indices[::size]]
         arguments = inspect.signature(unwrap(model).forward).parameters.values()
         self._named = {argument.name for argument in arguments}
         self._takes_labels = "labels" in self._named or any(
@@ -112,6 +121,17 @@ class DataSamples(Samples):
         if len(parts) > 1 or self._loss_function is None:  # the loss comes first
             return parts[0], parts[1] if len(parts) > 1 else None
         return parts[0], logits_of(model(**inputs))
+
+
+def target_of(sample: Any) -> Any:
+    """A sample's target, or None if it has none, as a bare list of tokens has not."""
+    if isinstance(sample, Mapping):
+        return next(
+            (sample[key] for key in ("labels", *_LABELS) if key in sample), None
+        )
+    if not isinstance(sample, (list, tuple)) or len(sample) < 2:
+        return None
+    return None if all(isinstance(part, Number) for part in sample) else sample[1]
 
 
 def _loss(criterion: LossFunction, targets: Any, logits: Any) -> Tensor:

@@ -42,9 +42,9 @@ def diagonal_fisher(samples: Samples, *, exact: bool) -> dict[str, Tensor]:
     reached: set[str] = set()
     count, copies, is_softmax = 0, 1, True
     terms = partial(exact_terms if exact else empirical_terms, samples)
-    with samples.running() as model, _without_cudnn(model), torch.enable_grad():
+    with samples.running() as model, without_cudnn(model), torch.enable_grad():
         for chunk in samples.chunks[:1]:
-            copies, is_softmax = _examine_loss(samples, chunk[0])
+            copies, is_softmax = examine_loss(samples, chunk[0])
         for squares, size in _sums_of_squares(samples, parameters, terms, copies):
             for name, square in squares.items():
                 totals[name] += square / copies if exact else square
@@ -75,7 +75,7 @@ def refuse_batch_statistics(model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def _examine_loss(samples: Samples, index: int) -> tuple[int, bool]:
+def examine_loss(samples: Samples, index: int) -> tuple[int, bool]:
     """The copies of a sample that a batch needs, and whether the loss is a softmax's.
 
     A model that calls ``squeeze()`` loses the batch axis of a lone sample. A mean or a
@@ -136,25 +136,36 @@ def _sums_of_squares(
 
 def _squares_of_one_sample(terms: Tensor, parameters: Mapping[str, Tensor]) -> Squares:
     squares: dict[str, Tensor] = {}
-    if not terms.requires_grad:
-        return squares
-    nodes = (type(node).__name__ for node in graph_edges(terms))
-    gradients_of: Any = torch.autograd.grad
-    if "CheckpointFunctionBackward" in nodes:
-        gradients_of = _gradients_by_backward
     for term in terms if len(terms) == 1 else terms[terms != 0]:
-        gradients = gradients_of(
-            term, list(parameters.values()), retain_graph=True, allow_unused=True
-        )
-        used = {n: g.to_dense() for n, g in zip(parameters, gradients) if g is not None}
-        for name, g in as_real(used).items():
+        for name, g in gradients_of(term, parameters, retain_graph=True).items():
             square = g.to(torch.promote_types(g.dtype, torch.float32)).square()
             squares[name] = square.add_(squares[name]) if name in squares else square
     return squares
 
 
+def gradients_of(
+    term: Tensor, parameters: Mapping[str, Tensor], *, retain_graph: bool
+) -> dict[str, Tensor]:
+    """Dense and real, for the parameters that ``term`` depends on. ``.grad`` stays."""
+    if not term.requires_grad:
+        return {}
+    nodes, weights = (type(n).__name__ for n in graph_edges(term)), [
+        *parameters.values()
+    ]
+    gradients: Any
+    if "CheckpointFunctionBackward" in nodes:
+        gradients = _gradients_by_backward(term, weights)
+    else:
+        gradients = torch.autograd.grad(
+            term, weights, retain_graph=retain_graph, allow_unused=True
+        )
+    return as_real(
+        {n: g.to_dense() for n, g in zip(parameters, gradients) if g is not None}
+    )
+
+
 def _gradients_by_backward(
-    term: Tensor, parameters: list[Tensor], **_: bool
+    term: Tensor, parameters: list[Tensor]
 ) -> list[Tensor | None]:
     """``autograd.grad`` cannot see the weights inside a reentrant checkpoint."""
     before = [parameter.grad for parameter in parameters]
@@ -173,7 +184,7 @@ def _is_finite(squares: Squares) -> bool:
 
 
 @contextmanager
-def _without_cudnn(model: nn.Module) -> Iterator[None]:
+def without_cudnn(model: nn.Module) -> Iterator[None]:
     """cuDNN's recurrent layers have no backward pass in eval mode."""
     before = torch.backends.cudnn.enabled
     if any(isinstance(module, nn.RNNBase) for module in model.modules()):

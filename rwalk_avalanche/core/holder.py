@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._stored.pickles import Attributes, VersionedPickle
+from .kronecker.penalty import KroneckerPenalty
 from .methods import METHODS
 from .regulariser import Regulariser
 
@@ -21,15 +22,20 @@ def method_argument(name: str) -> Any:
     )
 
 
-def statistic(field: str, meaning: str) -> Any:
-    """An attribute that gives a copy of a running statistic."""
-    return property(
-        lambda holder: holder._regulariser.statistics.buffers.export(field), doc=meaning
-    )
+def _fisher(holder: RegulariserHolder) -> dict[str, Tensor]:
+    """A copy of F by parameter name. Of a Kronecker Fisher, it is the diagonal."""
+    penalty = holder._regulariser.task_penalty
+    if isinstance(penalty, KroneckerPenalty):
+        return penalty.fisher()
+    return holder._regulariser.statistics.buffers.export("fisher")
 
 
-FISHER = statistic("fisher", "A copy of F by parameter name.")
-SCORE = statistic("score", "A copy of S by parameter name, with this task's s so far.")
+def _score(holder: RegulariserHolder) -> dict[str, Tensor]:
+    """A copy of S by parameter name, with this task's s so far."""
+    return holder._regulariser.statistics.buffers.export("score")
+
+
+FISHER, SCORE = property(_fisher), property(_score)
 
 
 class RegulariserHolder(VersionedPickle):
@@ -40,7 +46,7 @@ class RegulariserHolder(VersionedPickle):
 
     @property
     def importance(self) -> dict[str, Tensor]:
-        """A copy of Ω by parameter name, as of the end of the last task."""
+        """A copy of Ω's diagonal by parameter name, as of the end of the last task."""
         penalty = self._regulariser.task_penalty
         return {name: penalty.diagonal(name) for name in penalty.anchor}
 

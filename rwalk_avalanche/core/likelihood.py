@@ -53,13 +53,13 @@ def empirical_terms(samples: Samples, batch: Any) -> Tensor:
 
 def exact_terms(samples: Samples, batch: Any) -> Tensor:
     """The terms of the exact Fisher, a mean over y ~ p(y | x)."""
-    with _Likelihoods() as likelihoods:
+    with Likelihoods() as likelihoods:
         logits, targets, criterion, loss = samples.predict(batch)
         has_classes = is_classification(logits, targets)
         if not has_classes:
             loss(logits)
     if has_classes:
-        return _softmax_terms(samples.adjusted(logits, targets)).flatten()
+        return softmax_terms(samples.adjusted(logits, targets)).flatten()
     if not likelihoods.terms:
         found = "its own" if criterion is None else repr(criterion)
         raise ValueError(
@@ -70,36 +70,44 @@ def exact_terms(samples: Samples, batch: Any) -> Tensor:
     return torch.cat([terms.flatten() for terms in likelihoods.terms])
 
 
-def _softmax_terms(logits: Tensor) -> Tensor:
+def softmax_terms(logits: Tensor) -> Tensor:
     """√p(c)·log p(c) for each class, which is on axis 1, and each position."""
     log_p = logits.log_softmax(min(1, logits.ndim - 1))
     weight = (log_p.detach() / 2).exp()
     return weight * torch.where(weight == 0, 0, log_p)
 
 
-class _Likelihoods(TorchFunctionMode):
+class Likelihoods(TorchFunctionMode):
     """Takes the terms from the calls of torch's losses, whoever makes them.
 
     Their arguments have the classes on the right axis, after any shift or mask.
+
+    :ivar predictions: how many items those losses are means of.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.terms: list[Tensor] = []
+        self.predictions: Any = 0
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         if func in (F.cross_entropy, F.nll_loss):
-            terms, labels = _softmax_terms(args[0]), args[1]
-            if not labels.is_floating_point():
+            terms, labels = softmax_terms(args[0]), args[1]
+            if labels.is_floating_point():
+                self.predictions += terms.numel() // terms.shape[min(1, terms.ndim - 1)]
+            else:
                 counts = labels != kwargs.get("ignore_index", -100)
                 terms = terms * counts.unsqueeze(min(1, counts.ndim))
+                self.predictions += counts.sum()
             self.terms.append(terms)
         elif func is F.binary_cross_entropy_with_logits:  # √(p(1 − p))·z
             p = args[0].detach().sigmoid()
             self.terms.append((p * (1 - p)).sqrt() * args[0])
+            self.predictions += p.numel()
         elif func is F.mse_loss:  # a Gaussian of unit variance
             self.terms.append(args[0])
+            self.predictions += args[0].numel()
         return func(*args, **kwargs)

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .checks import check_choice, check_count, check_number
 from .fisher import diagonal_fisher
+from .kronecker.estimate import Estimate, kronecker_fisher
+from .kronecker.penalty import KroneckerPenalty
+from .penalty import DiagonalPenalty, Penalty
 from .running_statistics import FISHER, PATH, RunningStatistics
 from .samples import Samples
 
 # From a number of samples, and a seed, to as many random samples of the task.
 DrawSamples = Callable[[int, int], Samples]
-Omega = Iterable[tuple[str, Tensor]]  # by parameter name
+
+FISHERS = ("online", "empirical", "exact", "kronecker")
+# What a task's Kronecker Fisher is multiplied by, so that the default λ suits it.
+KRONECKER_SCALE = 1.5
 
 
 def _check_eps(eps: Any) -> float:
@@ -31,7 +37,6 @@ class Method(ABC):
 
     kind: ClassVar[str]  # names the format of the state
     lambda_name: ClassVar[str]  # what users call λ
-    fields: ClassVar[tuple[str, ...]]  # the statistics that it needs
 
     strength: float | str  # λ, or "auto"
 
@@ -43,6 +48,16 @@ class Method(ABC):
     def is_automatic(self) -> bool:
         """Whether λ is chosen for each task."""
         return isinstance(self.strength, str) and self.strength == "auto"
+
+    @property
+    @abstractmethod
+    def fields(self) -> tuple[str, ...]:
+        """The running statistics that it needs."""
+
+    @property
+    def is_kronecker(self) -> bool:
+        """Whether its penalties are Kronecker-factored, and not diagonal."""
+        return False
 
     @property
     def needs_samples(self) -> bool:
@@ -58,34 +73,52 @@ class Method(ABC):
         """Update F and the score from the window."""
 
     @abstractmethod
-    def omega(self, statistics: RunningStatistics) -> Omega:
-        """Ω at the end of a task."""
+    def consolidated(
+        self,
+        penalty: Any,
+        statistics: RunningStatistics,
+        model: nn.Module,
+        draw: DrawSamples | None,
+        seed: int,
+    ) -> Penalty:
+        """The penalty after a task, from the bound one before it.
 
-    def use_samples(  # noqa: B027
-        self, statistics: RunningStatistics, draw: DrawSamples, seed: int
-    ) -> None:
-        """Update the statistics from samples of the task that ends."""
+        Given that one again, it gives the result for the weights as they are then.
+        """
+
+    def new_penalty(self) -> Penalty:
+        """The penalty before any task."""
+        return KroneckerPenalty() if self.is_kronecker else DiagonalPenalty()
 
 
 @dataclass
 class EWCPlusPlusMethod(Method):
-    """Ω = F / max F."""
+    """Ω = F / max F, or else the scaled sum of the tasks' Kronecker Fishers."""
 
     kind: ClassVar[str] = "EWCPlusPlusPlugin"
     lambda_name: ClassVar[str] = "ewc_lambda"
-    fields: ClassVar[tuple[str, ...]] = FISHER
 
     alpha: float
     delta_t: int
     fisher: str
-    fisher_samples: int
+    fisher_samples: Any
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.alpha = check_number("ewc_alpha", self.alpha, high=1)
         self.delta_t = check_count("delta_t", self.delta_t, low=1)
-        check_choice("fisher", self.fisher, ("online", "empirical", "exact"))
+        check_choice("fisher", self.fisher, FISHERS)
+        if self.fisher_samples is None:
+            self.fisher_samples = 2000 if self.is_kronecker else 500
         self.fisher_samples = check_count("fisher_samples", self.fisher_samples, low=1)
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return () if self.is_kronecker else FISHER
+
+    @property
+    def is_kronecker(self) -> bool:
+        return self.fisher == "kronecker"
 
     @property
     def needs_samples(self) -> bool:
@@ -95,27 +128,47 @@ class EWCPlusPlusMethod(Method):
         return steps >= self.delta_t
 
     def use_window(self, statistics: RunningStatistics) -> None:
-        statistics.note_used()
-        statistics.update_fisher(self.alpha)
+        if not self.is_kronecker:
+            statistics.note_used()
+            statistics.update_fisher(self.alpha)
 
-    def use_samples(
-        self, statistics: RunningStatistics, draw: DrawSamples, seed: int
-    ) -> None:
-        if self.needs_samples:
-            samples = draw(self.fisher_samples, seed)
+    def consolidated(
+        self,
+        penalty: Any,
+        statistics: RunningStatistics,
+        model: nn.Module,
+        draw: DrawSamples | None,
+        seed: int,
+    ) -> Penalty:
+        samples = (
+            draw(self.fisher_samples, seed) if draw and self.needs_samples else None
+        )
+        if self.is_kronecker:
+            estimate = Estimate({}, {})
+            if samples is not None:
+                estimate = kronecker_fisher(samples, seed, known=penalty.blocks)
+            score = self._score(statistics)
+            return penalty.with_task(model, estimate, KRONECKER_SCALE, score)
+        if samples is not None:
             fisher = diagonal_fisher(samples, exact=self.fisher == "exact")
             statistics.buffers.assign("fisher", fisher)
+        summands = (field for field in ("fisher", "score") if field in self.fields)
+        penalty.consolidate(statistics.normalised_sum(*summands).items())
+        return penalty
 
-    def omega(self, statistics: RunningStatistics) -> Omega:
-        return statistics.normalised_sum("fisher").items()
+    def _score(self, statistics: RunningStatistics) -> Mapping[str, Tensor]:
+        """S / max S, if the method has a score."""
+        return statistics.normalised_sum("score") if "score" in self.fields else {}
 
 
 @dataclass
 class RWalkMethod(EWCPlusPlusMethod):
-    """Ω = F / max F + S / max S, the weight of (θ − θ*)² in eq. 8."""
+    """Ω = F / max F + S / max S, the weight of (θ − θ*)² in eq. 8.
+
+    A Kronecker Fisher takes the place of F / max F.
+    """
 
     kind: ClassVar[str] = "RWalkPlugin"
-    fields: ClassVar[tuple[str, ...]] = FISHER + PATH
 
     eps: float
 
@@ -123,14 +176,20 @@ class RWalkMethod(EWCPlusPlusMethod):
         super().__post_init__()
         self.eps = _check_eps(self.eps)
 
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return ("squares", *PATH) if self.is_kronecker else FISHER + PATH
+
     def use_window(self, statistics: RunningStatistics) -> None:
         # S ← ½(S + s) is done as the task runs, which saves a buffer for s.
         statistics.scale("score", statistics.note_used(), 0.5)
-        statistics.update_fisher(self.alpha)
-        statistics.add_riemannian_score(self.eps, 0.5 if statistics.tasks else 1.0)
-
-    def omega(self, statistics: RunningStatistics) -> Omega:
-        return statistics.normalised_sum("fisher", "score").items()
+        if self.is_kronecker:  # the factors have the room of the running F
+            fisher = statistics.window_fisher()
+        else:
+            statistics.update_fisher(self.alpha)
+            fisher = statistics.buffers["fisher"]
+        share = 0.5 if statistics.tasks else 1.0
+        statistics.add_riemannian_score(fisher, self.eps, share)
 
 
 @dataclass
@@ -139,7 +198,6 @@ class PathIntegralMethod(Method):
 
     kind: ClassVar[str] = "PathIntegralPlugin"
     lambda_name: ClassVar[str] = "si_lambda"
-    fields: ClassVar[tuple[str, ...]] = PATH
 
     eps: float
 
@@ -147,14 +205,26 @@ class PathIntegralMethod(Method):
         super().__post_init__()
         self.eps = _check_eps(self.eps)
 
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return PATH
+
     def ends_window(self, steps: int) -> bool:
         return False  # the window is the whole task
 
     def use_window(self, statistics: RunningStatistics) -> None:
         statistics.add_euclidean_score(self.eps)
 
-    def omega(self, statistics: RunningStatistics) -> Omega:
-        return statistics.buffers.views["score"].items()
+    def consolidated(
+        self,
+        penalty: Any,
+        statistics: RunningStatistics,
+        model: nn.Module,
+        draw: DrawSamples | None,
+        seed: int,
+    ) -> Penalty:
+        penalty.consolidate(statistics.buffers.views["score"].items())
+        return penalty
 
 
 METHODS: dict[str, Callable[..., Method]] = {

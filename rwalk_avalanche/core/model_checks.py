@@ -9,12 +9,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import UninitializedParameter
 
 from .flat_buffers import grew
-from .parameters import as_real, plain_name, unwrap
+from .parameters import as_real, named_parameters
 from .penalty import Penalty
-
-
-def _weights(model: nn.Module) -> dict[str, Tensor]:
-    return {plain_name(name): p for name, p in unwrap(model).named_parameters()}
 
 
 def _starts_with(parameter: Tensor, anchor: Tensor) -> bool:
@@ -46,7 +42,7 @@ def check_shapes(
 
     :param may_grow: the ``id`` of each parameter that may have grown in any way.
     """
-    weights, changed, fits = _weights(model), [], True
+    weights, changed, fits = named_parameters(model), [], True
     for name, shape in saved.items():
         parameter = weights.get(name)
         if parameter is None:
@@ -59,7 +55,7 @@ def check_shapes(
                 fits &= grew(shape, real.shape) and (
                     list(real.shape[1:]) == list(shape[1:])
                     or id(parameter) in may_grow
-                    or _starts_with(real, anchor[name])
+                    or (name in anchor and _starts_with(real, anchor[name]))
                 )
     if not fits:
         name, found = next((c for c in changed if c[0] not in weights), changed[0])
@@ -71,7 +67,7 @@ def check_shapes(
 
 def check_protected(model: nn.Module, protected: Sequence[str]) -> None:
     """Refuse a model in which the protected weights are gone, or bypassed."""
-    weights = _weights(model)
+    weights = named_parameters(model)
     remedy = "Call protect on a new regulariser, once the model has its final layers."
     if lost := [name for name in protected if name not in weights]:
         raise ValueError(
@@ -88,13 +84,14 @@ def check_protected(model: nn.Module, protected: Sequence[str]) -> None:
 
 def check_anchor(model: nn.Module, penalty: Penalty) -> None:
     """Refuse a model in which θ* no longer means what it meant when it was taken."""
-    weights = _weights(model)
+    weights = named_parameters(model)
     has_frozen = not all(parameter.requires_grad for parameter in weights.values())
-    if not has_frozen and penalty.anchor.keys() <= weights.keys():
+    anchors = penalty.anchor
+    if not has_frozen and anchors.keys() <= weights.keys():
         return
-    held = penalty.held_names()
-    for name in held:
-        anchor, weight = penalty.anchor[name], weights.get(name)
+    held = penalty.held_names(model)
+    for name in filter(anchors.__contains__, held):
+        anchor, weight = anchors[name], weights.get(name)
         if anchor.ndim < 2 or not anchor.any():  # too few values to tell by
             continue
         if weight is None:

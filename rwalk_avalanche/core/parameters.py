@@ -38,12 +38,16 @@ def plain_name(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
+def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """All parameters, the frozen ones too."""
+    return {plain_name(name): p for name, p in unwrap(model).named_parameters()}
+
+
 def tracked(model: nn.Module, known: Container[str] = ()) -> dict[str, nn.Parameter]:
     """The parameters that can train now, or are ``known`` from earlier."""
-    named = ((plain_name(name), p) for name, p in unwrap(model).named_parameters())
     return {
         name: parameter
-        for name, parameter in named
+        for name, parameter in named_parameters(model).items()
         if (parameter.requires_grad or name in known)
         and not isinstance(parameter, UninitializedParameter)
     }

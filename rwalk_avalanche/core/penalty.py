@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .flat_buffers import FlatBuffers, Gradients, Scalar, where_present
+from .parameters import as_real, tracked
 
 # Elements of θ − θ* that exist at one time: few enough on a CPU to stay in cache,
 # and enough elsewhere to need few kernel launches.
@@ -22,6 +23,8 @@ _scaled_difference = torch.ops.aten.mse_loss_backward.grad_input
 class Penalty(ABC):
     """(θ − θ*)ᵀ Ω (θ − θ*), for some matrix Ω. Call it under ``torch.no_grad``."""
 
+    kind: ClassVar[str]
+
     @property
     @abstractmethod
     def anchor(self) -> Mapping[str, Tensor]:
@@ -32,20 +35,33 @@ class Penalty(ABC):
         """A copy of the diagonal of Ω for one parameter, in its shape."""
 
     @abstractmethod
-    def bind(self, parameters: Mapping[str, Tensor]) -> None:
-        """Take these as θ from now on. An empty mapping lets go of them."""
+    def bind(self, parameters: Mapping[str, Tensor], model: nn.Module | None) -> None:
+        """Take these of the model as θ from now on. ``({}, None)`` lets go of them."""
+
+    @abstractmethod
+    def displaced_names(self) -> set[str]:
+        """The bound parameters that the penalty pulls on now."""
+
+    @abstractmethod
+    def held_names(self, model: nn.Module) -> list[str]:
+        """The parameters for which Ω is not zero, even if the model has lost them."""
 
     @abstractmethod
     def add_gradient(self, gradients: Gradients, weight: Scalar) -> Scalar:
         """Add ``weight`` times the gradient at θ, and return the unweighted value."""
 
     @abstractmethod
-    def value(self, parameters: Mapping[str, Tensor]) -> float:
-        """The value at other weights. Nothing here changes."""
+    def value(self, model: nn.Module) -> float:
+        """The value at this model's weights. Nothing here changes."""
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
-        """Copies of θ* and Ω, with the ``kind`` that :func:`load_penalty` goes by."""
+        """Copies of θ* and Ω, with the penalty's ``kind``."""
+
+    @classmethod
+    @abstractmethod
+    def from_state(cls, state: Mapping[str, Any]) -> Penalty:
+        """The penalty that a ``state_dict`` is of."""
 
     def has_diverged(self) -> bool:
         """Whether the held weights are NaN, or over ten times their size from θ*."""
@@ -54,10 +70,6 @@ class Penalty(ABC):
             omega = self.diagonal(name)
             size += float(omega.sum() + omega.mul_(anchor).mul_(anchor).sum())
         return not float(self.add_gradient((), 0)) <= 200 * size
-
-    def held_names(self) -> list[str]:
-        """The parameters for which Ω is not zero."""
-        return [name for name in self.anchor if self.diagonal(name).any()]
 
 
 class _Block(NamedTuple):
@@ -75,9 +87,11 @@ class _Block(NamedTuple):
 class DiagonalPenalty(Penalty):
     """Eq. 8's Σ Ω (θ − θ*)². It keeps √Ω, so one product gives value and gradient."""
 
+    kind = "diagonal"
+
     def __init__(self) -> None:
         self.buffers = FlatBuffers(("anchor", "sqrt_importance"))
-        self.bind({})
+        self.bind({}, None)
 
     @property
     def anchor(self) -> Mapping[str, Tensor]:
@@ -86,7 +100,18 @@ class DiagonalPenalty(Penalty):
     def diagonal(self, name: str) -> Tensor:
         return self.buffers.views["sqrt_importance"][name].square()
 
-    def bind(self, parameters: Mapping[str, Tensor]) -> None:
+    def held_names(self, model: nn.Module) -> list[str]:
+        return [name for name in self.anchor if self.diagonal(name).any()]
+
+    def displaced_names(self) -> set[str]:
+        return {
+            name
+            for name, theta in self._parameters.items()
+            if (distance := theta - self.anchor[name]).count_nonzero()
+            and distance.mul_(self.diagonal(name)).count_nonzero()
+        }
+
+    def bind(self, parameters: Mapping[str, Tensor], model: nn.Module | None) -> None:
         self.buffers.fit(parameters)
         self._parameters = parameters
         self._blocks: list[_Block] = []
@@ -156,20 +181,19 @@ class DiagonalPenalty(Penalty):
                 torch._foreach_addcmul_(present, roots, distances, weight)
         return value / 4
 
-    def value(self, parameters: Mapping[str, Tensor]) -> float:
-        other = load_penalty(self.state_dict())
-        other.bind(parameters)
+    def value(self, model: nn.Module) -> float:
+        other = self.from_state(self.state_dict())
+        other.bind(as_real(tracked(model, self.anchor)), model)
         return float(other.add_gradient((), 0))
 
     def state_dict(self) -> dict[str, Any]:
         fields = {field: self.buffers.export(field) for field in self.buffers.views}
-        return {"kind": "diagonal", **fields}
+        return {"kind": self.kind, **fields}
 
-
-def load_penalty(state: Mapping[str, Any]) -> DiagonalPenalty:
-    """The penalty that a ``state_dict`` is of."""
-    penalty = DiagonalPenalty()
-    penalty.buffers.fit(state["anchor"])
-    for field in penalty.buffers.views:
-        penalty.buffers.assign(field, state[field])
-    return penalty
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> DiagonalPenalty:
+        penalty = cls()
+        penalty.buffers.fit(state["anchor"])
+        for field in penalty.buffers.views:
+            penalty.buffers.assign(field, state[field])
+        return penalty

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from .checks import check_number
 from .fisher import diagonal_fisher
+from .kronecker.estimate import kronecker_fisher
+from .kronecker.penalty import KroneckerPenalty
 from .parameters import as_real, tracked
 from .penalty import DiagonalPenalty, Penalty
 from .samples import Samples
@@ -13,16 +14,28 @@ from .samples import Samples
 DEFAULT_STRENGTH = 30.0
 
 
-def protection_of(samples: Samples, strength: float) -> Penalty:
+def diagonal_protection(samples: Samples, strength: float) -> Penalty:
     """strength · Σ (F / max F)·(θ − θ₀)², where θ₀ is the weights as they are now."""
-    strength = check_number("strength", strength)
     fisher = diagonal_fisher(samples, exact=False)
     largest = max(float(values.max()) for values in fisher.values())
     if not largest:
         raise ValueError("cannot protect: the loss has no finite gradient on this data")
     penalty = DiagonalPenalty()
     with torch.no_grad():
-        penalty.bind(as_real(tracked(samples.model)))
+        penalty.bind(as_real(tracked(samples.model)), samples.model)
         penalty.consolidate((n, f * (strength / largest)) for n, f in fisher.items())
-    penalty.bind({})
+    penalty.bind({}, None)
+    return penalty
+
+
+def kronecker_protection(samples: Samples, strength: float) -> Penalty:
+    """strength · ½ (θ − θ₀)ᵀ F (θ − θ₀): that many times a KL divergence."""
+    estimate = kronecker_fisher(samples, seed=0)
+    with torch.no_grad():
+        penalty = KroneckerPenalty().with_task(
+            samples.model, estimate, strength / 2, {}
+        )
+    if strength and not penalty.held_names(samples.model):
+        raise ValueError("cannot protect: the outputs have no gradient on this data")
+    penalty.rest_fisher = {}  # no task will add to it
     return penalty

@@ -23,6 +23,7 @@ from torch.optim import Optimizer
 from .._stored.states import format_header, upgraded
 from . import model_checks, stability
 from .binding import Binding
+from .checks import check_number
 from .checksums import weights_checksum
 from .earlier_states import EarlierStates
 from .flat_buffers import Scalar
@@ -35,8 +36,8 @@ from .hooks import (
 )
 from .methods import DrawSamples, Method
 from .parameters import as_real, named_modules, tracked
-from .penalty import DiagonalPenalty, Penalty, load_penalty
-from .protection import protection_of
+from .penalty import Penalty
+from .protection import diagonal_protection, kronecker_protection
 from .running_statistics import RunningStatistics
 from .samples import Samples
 
@@ -59,7 +60,7 @@ class Regulariser:
     def __init__(self, method: Method) -> None:
         self.method = method
         self.statistics = RunningStatistics(method.fields)
-        self.task_penalty = DiagonalPenalty()
+        self.task_penalty = method.new_penalty()
         self.protections: list[Penalty] = []
         self.held_layers: set[str] = set()  # whose running statistics are protected
         self.lambdas: list[float] = []  # chosen for each task, if λ is "auto"
@@ -73,7 +74,8 @@ class Regulariser:
         self._shapes: dict[str, list[int]] = {}  # of the model as last seen
         self._moved_parameters: dict[str, int] = {}  # see StepGradient
         self._binding: Binding | None = None
-        self._largest_diagonals: list[dict[str, float]] = []  # see stability
+        self._step_limit: stability.StepLimit | None = None
+        self._penalty_before_end: Penalty | None = None
         self._is_task_checked = self._expects_change = False
         self._hooks = ExitStack()
         self._hooked_layers: set[str] = set()
@@ -100,16 +102,16 @@ class Regulariser:
     @torch.no_grad()
     def penalty_at(self, model: nn.Module) -> float:
         """The sum of the terms at this model's weights."""
-        weights = as_real(tracked(model, self.task_penalty.anchor))
-        return sum((weight * own.value(weights) for own, weight in self.terms()), 0.0)
+        return sum((weight * own.value(model) for own, weight in self.terms()), 0.0)
 
     def protect(self, samples: Samples, strength: float) -> None:
         """Hold the model of ``samples`` near what it does on them now."""
         model = samples.model
         model_checks.refuse_sharded(model)
-        self.protections.append(protection_of(samples, strength))
-        layers = named_modules(model).items() if strength else ()
-        self.held_layers |= {n for n, layer in layers if has_running_statistics(layer)}
+        make = kronecker_protection if self.method.is_kronecker else diagonal_protection
+        self.protections.append(make(samples, check_number("strength", strength)))
+        if strength:
+            self._hold_statistics_of(model)
         if self.is_verified:
             self._bind(model)
         self._unbind()
@@ -147,6 +149,10 @@ class Regulariser:
             self._hooks.enter_context(hold_running_statistics(found))
             self._hooked_layers = set(self.held_layers)
 
+    def _hold_statistics_of(self, model: nn.Module) -> None:
+        layers = named_modules(model).items()
+        self.held_layers |= {n for n, layer in layers if has_running_statistics(layer)}
+
     def release(self) -> None:
         """Between tasks, nothing here keeps a model alive or ties it to a copy."""
         self._recover()
@@ -155,18 +161,20 @@ class Regulariser:
         self._unbind()
 
     def _unbind(self) -> None:
-        self._binding = self.gradient = None
-        self._bind_values({})
+        self._binding = self.gradient = self._step_limit = None
+        self._bind_values({}, None)
 
-    def _bind_values(self, values: Mapping[str, torch.Tensor]) -> None:
+    def _bind_values(
+        self, values: Mapping[str, torch.Tensor], model: nn.Module | None
+    ) -> None:
         self.statistics.bind(values)
         for penalty in self.penalties:
-            penalty.bind(values)
+            penalty.bind(values, model)
 
     def _bind(self, model: nn.Module) -> dict[str, nn.Parameter]:
         parameters = tracked(model, self.statistics.buffers.templates)
         values = as_real(parameters)
-        self._bind_values(values)
+        self._bind_values(values, model)
         self._shapes = {name: list(value.shape) for name, value in values.items()}
         return parameters
 
@@ -177,18 +185,13 @@ class Regulariser:
         if not self._is_task_checked:
             self._check_model(model)
         parameters, earlier = self._bind(model), self._binding
-        self._binding, self._largest_diagonals = Binding(parameters, optimizer), []
+        self._binding, self._step_limit = Binding(parameters, optimizer), None
         if earlier is None or not self._binding.has_same_parameters(earlier):
             self.gradient = None  # it was being collected for other parameters
         if not self._is_task_checked and not self.statistics.task_steps:
+            moved = {name for own in self.penalties for name in own.displaced_names()}
             self._moved_parameters = {
-                name: self._moved_parameters.get(name, 0)
-                for name, theta in as_real(parameters).items()
-                if any(
-                    (distance := theta - own.anchor[name]).count_nonzero()
-                    and distance.mul_(own.diagonal(name)).count_nonzero()
-                    for own in self.penalties
-                )
+                name: self._moved_parameters.get(name, 0) for name in sorted(moved)
             }
         self._is_task_checked, self._expects_change = True, False
         return self._binding
@@ -199,7 +202,7 @@ class Regulariser:
 
     def _check_model(self, model: nn.Module) -> None:
         """It waits for the task's first step, by when a trainer has loaded weights."""
-        if protected := [n for own in self.protections for n in own.held_names()]:
+        if protected := [n for own in self.protections for n in own.held_names(model)]:
             model_checks.check_protected(model, protected)
         if not self.statistics.task_steps:
             is_first = not self.statistics.tasks
@@ -238,7 +241,7 @@ class Regulariser:
         self._bind(model)
         self.close_window()
         self._warn_of_divergence()
-        self._consolidate(model, draw, seed=statistics.tasks)
+        self._consolidate(self.task_penalty, model, draw, seed=statistics.tasks)
         self._ended_at = checksum, statistics.task_steps
         statistics.count_task()
         self.task_key, self._binding = None, None
@@ -250,18 +253,23 @@ class Regulariser:
         if ended_at and (checksum := weights_checksum(model)) != ended_at[0]:
             if self._go_back(checksum, steps=ended_at[1]):
                 self.end_task(model, draw)
-            else:
-                self._consolidate(model, draw, seed=self.statistics.tasks - 1)
+            elif (earlier := self._penalty_before_end) is not None:
+                self._consolidate(earlier, model, draw, seed=self.statistics.tasks - 1)
             self._unbind()
         self.forget_earlier_weights()
 
     def _consolidate(
-        self, model: nn.Module, draw: DrawSamples | None, seed: int
+        self, earlier: Penalty, model: nn.Module, draw: DrawSamples | None, seed: int
     ) -> None:
         self._bind(model)
-        if draw is not None:
-            self.method.use_samples(self.statistics, draw, seed)
-        self.task_penalty.consolidate(self.method.omega(self.statistics))
+        method, self._penalty_before_end = self.method, earlier
+        self.task_penalty = method.consolidated(
+            earlier, self.statistics, model, draw, seed
+        )
+        if (
+            method.is_kronecker and method.strength
+        ):  # the factors are those of eval mode
+            self._hold_statistics_of(model)
 
     def _warn_of_divergence(self) -> None:
         for penalty, _ in self.terms():
@@ -314,13 +322,13 @@ class Regulariser:
 
     def forget_earlier_weights(self) -> None:
         """Free the states that were kept for them."""
-        self.earlier_states = EarlierStates()
+        self.earlier_states, self._penalty_before_end = EarlierStates(), None
 
     def _go_back(self, checksum: str, steps: int) -> bool:
         state = self.earlier_states.visit(checksum, steps)
         if state is not None:
             self.statistics.load_state_dict(state[0])
-            self.task_penalty = load_penalty(state[1])
+            self.task_penalty = self.task_penalty.from_state(state[1])
             self._unbind()
         return state is not None
 
@@ -355,12 +363,12 @@ class Regulariser:
         statistics.accept_gradient(gradient.loss_scale)
         statistics.before_move()
         self.phase = Phase.OPTIMIZER_MOVING
-        if self.protections and isinstance(optimizer, stability.PLAIN_DESCENT):
-            terms, largest = gradient.terms, self._largest_diagonals
-            if len(largest) != len(terms):
-                largest[:] = stability.largest_diagonals(terms, binding)
-            times = gradient.times_penalised
-            stability.limit_stiff_steps(optimizer, binding, terms, largest, times)
+        may_be_stiff = self.protections or self.method.is_kronecker
+        if may_be_stiff and isinstance(optimizer, stability.PLAIN_DESCENT):
+            with torch.no_grad():
+                if self._step_limit is None or self._step_limit.terms != gradient.terms:
+                    self._step_limit = stability.StepLimit(gradient.terms, binding)
+                self._step_limit.apply(optimizer, gradient.times_penalised)
 
     def after_step(self) -> None:
         """Read Δθ. At the end of a window, update F and the score."""
@@ -399,13 +407,20 @@ class Regulariser:
     ) -> None:
         """Restore what :meth:`state_dict` returned. It is checked against ``model``."""
         state = upgraded(state, self.method.kind)
+        own_kind, kind = self.task_penalty.kind, state["penalties"][0]["kind"]
+        if kind != own_kind:
+            raise ValueError(
+                f"this state has a {kind} penalty, and the regulariser a {own_kind} "
+                f"one: create it with the fisher= that the state was saved with"
+            )
+        penalties = [*map(self.task_penalty.from_state, state["penalties"])]
         if model is not None:
-            anchor = state["penalties"][0]["anchor"]
+            anchor = penalties[0].anchor
             model_checks.check_shapes(model, state["shapes"], anchor, may_grow)
-        self.phase, self.earlier_states = Phase.BETWEEN_STEPS, EarlierStates()
+        self.phase = Phase.BETWEEN_STEPS
+        self.forget_earlier_weights()
         self.statistics.load_state_dict(state)
-        self.task_penalty, *protections = map(load_penalty, state["penalties"])
-        self.protections = [*protections]
+        self.task_penalty, *self.protections = penalties
         self.held_layers = set(state["held_layers"])
         self.task_key, self.chunks_seen = state["task_key"], state["chunks_seen"]
         self._shapes, self.is_verified = dict(state["shapes"]), model is not None

@@ -34,7 +34,7 @@ _WINDOW = ("squares", "descent", "movement")
 class RunningStatistics:
     """The sums, and the counts of tasks and steps.
 
-    :param fields: what to track: ``FISHER``, ``PATH`` or both.
+    :param fields: what to track, such as ``FISHER``, ``PATH`` or both.
     """
 
     def __init__(self, fields: Sequence[str]) -> None:
@@ -150,11 +150,17 @@ class RunningStatistics:
             self.scale("fisher", self.used, 1 - alpha)
             fisher.add_(squares, alpha=alpha / steps)
 
-    def add_riemannian_score(self, eps: float, share: float) -> None:
+    def window_fisher(self) -> Tensor:
+        """Eq. 6 with α = 1, which needs no buffer of its own. It uses up Σ g²."""
+        steps = self._finite_steps
+        steps = steps.clamp(min=1) if isinstance(steps, Tensor) else max(1, steps)
+        return self.buffers["squares"].nan_to_num_(0, 0, 0).div_(steps)
+
+    def add_riemannian_score(self, fisher: Tensor, eps: float, share: float) -> None:
         """S ← S + share·max(0, Σ−g·Δθ / (½·F·(ΣΔθ)² + ε)): eq. 7's fall in the loss,
         over the KL divergence that the movement caused. It uses up the window.
         """
-        divergence = self.buffers["movement"].square_().mul_(self.buffers["fisher"])
+        divergence = self.buffers["movement"].square_().mul_(fisher)
         self._add_descent_over(divergence.add_(2 * eps), 2 * share)
 
     def add_euclidean_score(self, eps: float) -> None:
@@ -207,8 +213,8 @@ class RunningStatistics:
         """Replace everything with what :meth:`state_dict` returned."""
         tensors = state["tensors"]
         self.buffers = FlatBuffers(("gradient", *self.fields))
-        self.buffers.fit(tensors[self.fields[-1]])
         for field, values in tensors.items():
+            self.buffers.fit(values)
             self.buffers.assign(field, values)
         self.tasks = state["tasks"]
         self.task_steps = state["task_steps"]

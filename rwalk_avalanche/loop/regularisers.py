@@ -160,7 +160,7 @@ class RWalk(_AnyLoop):
         *,
         eps: float = 1e-3,
         fisher: str = "online",
-        fisher_samples: int = 500,
+        fisher_samples: int | None = None,
     ) -> None:
         method = RWalkMethod(
             ewc_lambda, ewc_alpha, delta_t, fisher, fisher_samples, eps
@@ -189,7 +189,7 @@ class EWCPlusPlus(_AnyLoop):
         delta_t: int = 10,
         *,
         fisher: str = "online",
-        fisher_samples: int = 500,
+        fisher_samples: int | None = None,
     ) -> None:
         method = EWCPlusPlusMethod(
             ewc_lambda, ewc_alpha, delta_t, fisher, fisher_samples

@@ -10,6 +10,7 @@ import torch
 from .._avalanche.strategies import Strategy, buffers_of, from_all_ranks
 from .._avalanche.trials import Trial, run_trial, trial_steps
 from ..core.lambda_search import (
+    DEFAULT_LAMBDA,
     Outcome,
     allowed_loss,
     largest_harmless_lambda,
@@ -48,6 +49,8 @@ def choose_lambda(strategy: Strategy, plugin: Any) -> float:
     if not mean or not steps:
         return 0.0
     guess, buffers = _FIRST_GUESS / mean, buffers_of(strategy)
+    if plugin._regulariser.method.is_kronecker:  # its scale is known
+        guess = DEFAULT_LAMBDA
 
     def trial(strength: float) -> Trial:
         return trial_at(

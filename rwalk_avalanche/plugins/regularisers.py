@@ -266,7 +266,7 @@ class EWCPlusPlusPlugin(RegulariserPlugin):
         delta_t: int = 10,
         *,
         fisher: str = "online",
-        fisher_samples: int = 500,
+        fisher_samples: int | None = None,
     ) -> None:
         super().__init__(
             EWCPlusPlusMethod(ewc_lambda, ewc_alpha, delta_t, fisher, fisher_samples)
@@ -320,7 +320,7 @@ class RWalkPlugin(RegulariserPlugin):
         *,
         eps: float = 1e-3,
         fisher: str = "online",
-        fisher_samples: int = 500,
+        fisher_samples: int | None = None,
     ) -> None:
         super().__init__(
             RWalkMethod(ewc_lambda, ewc_alpha, delta_t, fisher, fisher_samples, eps)

@@ -55,7 +55,7 @@ def test_equals_a_run_that_ended_at_the_best_epoch(stopper, order):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.parametrize("fisher", ["online", "exact"])
+@pytest.mark.parametrize("fisher", ["online", "exact", "kronecker"])
 def test_any_plugin_that_restores_a_state_dict_is_followed(fisher, order):
     saved = []
     restorer = on(

@@ -1,0 +1,118 @@
+"""One layer's part of the penalty, and how a new task joins it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..flat_buffers import grew
+from .estimate import LayerFisher
+from .factors import Factor, rank_for, summed
+from .layers import Layer
+
+# A hidden layer's G gets this share of its mean diagonal on the diagonal, so that a
+# unit that the task has left silent does not wake for free.
+_DAMPING = 0.1
+# G takes a convolution's positions as independent. If they all changed alike, the true
+# curvature would be larger by their number. This power of that number lies between.
+_POSITION_POWER = 0.6
+
+
+@dataclass(frozen=True)
+class Block:
+    """tr(G·ΔW·A·ΔWᵀ) + Σ score·ΔW². Its tensors are never changed in place.
+
+    :ivar names: of the weight and of any bias, in the model that gave the anchor.
+    :ivar weight_shape: with the outputs first, even if it ``is_transposed``.
+    """
+
+    outputs: Factor  # G
+    inputs: Factor  # A, with a trace of 1
+    anchor: Tensor  # W*
+    score: Tensor | None
+    names: list[str]
+    weight_shape: list[int]
+    is_transposed: bool
+    is_head: bool
+
+    @property
+    def has_bias(self) -> bool:
+        return len(self.names) > 1
+
+    def fits(self, layer: Layer) -> bool:
+        """Whether the layer is this one, perhaps with more outputs or inputs."""
+        old, new = self.weight_shape, list(layer.weight.shape)
+        has_same_form = old[2:] == new[2:] and self.has_bias == (layer.bias is not None)
+        return has_same_form and grew(old, new)
+
+    def parts(self, matrix: Tensor) -> list[Tensor]:
+        """Views of a matrix like W, in the shapes of the weight and of any bias."""
+        weight = matrix[:, self.has_bias :].unflatten(1, self.weight_shape[1:])
+        weight = weight.T if self.is_transposed else weight
+        return [weight, matrix[:, 0]] if self.has_bias else [weight]
+
+    def fisher_diagonal(self) -> Tensor:
+        return self.outputs.diagonal().outer(self.inputs.diagonal())
+
+    def diagonal(self) -> Tensor:
+        fisher = self.fisher_diagonal()
+        return fisher if self.score is None else fisher.add_(self.score)
+
+    def times(self, change: Tensor) -> Tensor:
+        """Ω·ΔW, which is half the gradient."""
+        product = self.outputs.before(self.inputs.after(change))
+        return product if self.score is None else product.addcmul_(self.score, change)
+
+    def to(self, weight: Tensor) -> Block:
+        """On the weight's device, in at least single precision."""
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        like = self.anchor.to(weight.device, dtype)
+        return replace(
+            self,
+            outputs=self.outputs.to(like),
+            inputs=self.inputs.to(like),
+            anchor=like,
+            score=None if self.score is None else self.score.to(like),
+        )
+
+    def as_data(self) -> dict[str, Any]:
+        sides = {"outputs": list(self.outputs), "inputs": list(self.inputs)}
+        return {**vars(self), **sides}
+
+    @classmethod
+    def from_data(cls, data: Any) -> Block:
+        sides = {side: Factor(*data[side]) for side in ("outputs", "inputs")}
+        return cls(**{**data, **sides})
+
+
+def task_term(fisher: LayerFisher, weight: float) -> tuple[Factor, Factor]:
+    """G and A for one task's part of the penalty."""
+    outputs = fisher.outputs
+    if not fisher.is_head:
+        outputs = outputs.plus_identity(_DAMPING * outputs.trace() / outputs.width)
+    if fisher.layer.weight.ndim > 2:
+        weight *= fisher.positions**_POSITION_POWER
+    return outputs.scaled(weight), fisher.inputs
+
+
+def merged(
+    terms: list[tuple[Factor, Factor]], shape: tuple[int, int]
+) -> tuple[Factor, Factor] | None:
+    """One G ⊗ A in place of the sum of the terms, or None if that sum is zero.
+
+    G = Σ tr(Aₜ)·Gₜ, and A = Σ tr(Gₜ)·Aₜ / Σ tr(Gₜ)·tr(Aₜ). The product then has the
+    sum's partial traces on both sides, whatever the order of the tasks.
+    """
+    total = sum(g.trace() * a.trace() for g, a in terms)
+    if not total:
+        return None
+    height, width = shape
+    outputs = [g.scaled(a.trace()).resized(height) for g, a in terms]
+    inputs = [a.scaled(g.trace() / total).resized(width) for g, a in terms]
+    return (
+        summed(outputs, rank_for(height, height * width)),
+        summed(inputs, rank_for(width, height * width)),
+    )

@@ -1,0 +1,244 @@
+"""The penalty of a whole model: a block for each factored layer, and a diagonal."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map, tree_map_only
+
+from ..flat_buffers import Gradients, Scalar, grew
+from ..parameters import as_real, named_parameters, tracked
+from ..penalty import DiagonalPenalty, Penalty
+from .blocks import Block, merged, task_term
+from .estimate import Estimate, LayerFisher
+from .held_layer import HeldLayer, leading
+from .layers import Layer, layers_of
+
+# The weight of S / max S. Below the head the factors hold better, and a strong score
+# only blocks new tasks. On the head it keeps old rows from fitting a few exemplars.
+_SCORE_WEIGHT, _HEAD_SCORE_WEIGHT = 0.1, 10.0
+
+
+class KroneckerPenalty(Penalty):
+    """Σ tr(G·ΔW·A·ΔWᵀ) over the factored layers, plus a diagonal penalty.
+
+    :ivar blocks: by name of layer.
+    :ivar rest: holds the parameters that are in no block.
+    :ivar rest_fisher: their Fisher without the score, to which later tasks add.
+    """
+
+    kind = "kronecker"
+
+    def __init__(self) -> None:
+        self.blocks: dict[str, Block] = {}
+        self.rest = DiagonalPenalty()
+        self.rest_fisher: dict[str, Tensor] = {}
+        self.bind({}, None)
+
+    @property
+    def anchor(self) -> Mapping[str, Tensor]:
+        anchors = dict(self.rest.anchor)
+        for block in self.blocks.values():
+            anchors.update(zip(block.names, block.parts(block.anchor)))
+        return anchors
+
+    def diagonal(self, name: str) -> Tensor:
+        for block in self.blocks.values():
+            if name in block.names:
+                return block.parts(block.diagonal())[
+                    block.names.index(name)
+                ].contiguous()
+        return self.rest.diagonal(name)
+
+    def fisher(self) -> dict[str, Tensor]:
+        """The diagonal of Ω without the score, by parameter name."""
+        fisher = {name: values.clone() for name, values in self.rest_fisher.items()}
+        for block in self.blocks.values():
+            parts = block.parts(block.fisher_diagonal())
+            fisher.update(zip(block.names, map(Tensor.contiguous, parts)))
+        return fisher
+
+    def _layers_in(self, model: nn.Module) -> dict[str, Layer]:
+        layers = layers_of(model).items() if self.blocks else ()
+        return {
+            n: own for n, own in layers if n in self.blocks and self.blocks[n].fits(own)
+        }
+
+    def held_names(self, model: nn.Module) -> list[str]:
+        layers, names = self._layers_in(model), _names_by_id(model)
+        held = self.rest.held_names(model)
+        for name, block in self.blocks.items():
+            if name in layers:
+                held += [names[id(p)] for p in layers[name].module.parameters()]
+            else:
+                held += block.names
+        return held
+
+    # ------------------------------------------------------------------ a step
+
+    def bind(self, parameters: Mapping[str, Tensor], model: nn.Module | None) -> None:
+        self._parameters = parameters
+        self._rest_places = [
+            i for i, n in enumerate(parameters) if n in self.rest.anchor
+        ]
+        self.rest.bind(
+            {n: p for n, p in parameters.items() if n in self.rest.anchor}, model
+        )
+        self.held_layers: dict[str, HeldLayer] = {}
+        for name, layer in ({} if model is None else self._layers_in(model)).items():
+            self.blocks[name] = self.blocks[name].to(layer.weight)
+            self.held_layers[name] = HeldLayer(self.blocks[name], layer)
+
+    def displaced_names(self) -> set[str]:
+        displaced = {
+            id(parameter)
+            for held in self.held_layers.values()
+            if held.change(held.layer.adapters()).any()
+            for parameter in held.parameters
+        }
+        names = {name for name, p in self._parameters.items() if id(p) in displaced}
+        return names | self.rest.displaced_names()
+
+    def add_gradient(self, gradients: Gradients, weight: Scalar) -> Scalar:
+        of_rest = [gradients[place] for place in self._rest_places] if gradients else []
+        value = self.rest.add_gradient(of_rest, weight)
+        pairs = zip(self._parameters.values(), gradients)
+        by_id = {id(p): gradient for p, gradient in pairs if gradient is not None}
+        for first in list(self.held_layers.values())[:1]:
+            with torch.autocast(first.block.anchor.device.type, enabled=False):
+                for held in self.held_layers.values():
+                    value = value + held.add_gradient(by_id, weight)
+        return value.item() if isinstance(value, Tensor) and value.is_cpu else value
+
+    def value(self, model: nn.Module) -> float:
+        other = KroneckerPenalty()
+        other.blocks = dict(self.blocks)
+        other.bind({}, model)
+        return float(other.add_gradient((), 0)) + self.rest.value(model)
+
+    # ------------------------------------------------------------------ a task ends
+
+    def with_task(
+        self,
+        model: nn.Module,
+        fisher: Estimate,
+        weight: float,
+        score: Mapping[str, Tensor],
+    ) -> KroneckerPenalty:
+        """A new penalty, anchored at the model's weights, with this Fisher added.
+
+        :param weight: of that Fisher.
+        :param score: S / max S by parameter name. It replaces the earlier one.
+        """
+        result, names, layers = (
+            KroneckerPenalty(),
+            _names_by_id(model),
+            layers_of(model),
+        )
+        result.blocks = {n: own for n, own in self.blocks.items() if n not in layers}
+        for name, layer in layers.items():
+            own = [
+                names[id(p)] for p in (layer.base.weight, layer.bias) if p is not None
+            ]
+            earlier, new = self.blocks.get(name), fisher.layers.get(name)
+            if block := _next_block(layer, own, earlier, new, weight, score):
+                result.blocks[name] = block
+        factored = (own for name, own in layers.items() if name in result.blocks)
+        inside = {names[id(p)] for layer in factored for p in layer.module.parameters()}
+        inside.update(name for block in result.blocks.values() for name in block.names)
+        others = as_real(tracked(model, self.rest.anchor)).items()
+        others_by_name = {name: p for name, p in others if name not in inside}
+        result.rest = DiagonalPenalty.from_state(self.rest.state_dict())
+        result.rest_fisher = dict(self.rest_fisher)
+        result._add_to_rest(others_by_name, fisher.diagonal, weight, score)
+        return result
+
+    def _add_to_rest(
+        self,
+        parameters: Mapping[str, Tensor],
+        fisher: Mapping[str, Tensor],
+        weight: float,
+        score: Mapping[str, Tensor],
+    ) -> None:
+        self.rest.bind(parameters, None)
+        for name in parameters:
+            total = torch.zeros_like(self.rest.anchor[name])
+            earlier = self.rest_fisher.get(name)
+            if earlier is not None and grew(earlier.shape, total.shape):
+                leading(total, earlier).copy_(earlier)
+            self.rest_fisher[name] = total.add_(fisher.get(name, 0), alpha=weight)
+        self.rest.consolidate(
+            (n, self.rest_fisher[n] + _SCORE_WEIGHT * score.get(n, 0))
+            for n in parameters
+        )
+        self.rest.bind({}, None)
+
+    # ------------------------------------------------------------------ saving
+
+    def state_dict(self) -> dict[str, Any]:
+        blocks = {name: block.as_data() for name, block in self.blocks.items()}
+        own = {"blocks": blocks, "rest_fisher": self.rest_fisher}
+        copies = tree_map_only(Tensor, Tensor.clone, own)
+        return {"kind": self.kind, **copies, "rest": self.rest.state_dict()}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> KroneckerPenalty:
+        penalty = cls()
+        blocks, penalty.rest_fisher = tree_map(
+            _copied, (state["blocks"], state["rest_fisher"])
+        )
+        penalty.blocks = {name: Block.from_data(own) for name, own in blocks.items()}
+        penalty.rest = DiagonalPenalty.from_state(state["rest"])
+        return penalty
+
+
+def _copied(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def _names_by_id(model: nn.Module) -> dict[int, str]:
+    return {id(parameter): name for name, parameter in named_parameters(model).items()}
+
+
+def _next_block(
+    layer: Layer,
+    names: list[str],
+    earlier: Block | None,
+    fisher: LayerFisher | None,
+    weight: float,
+    score: Mapping[str, Tensor],
+) -> Block | None:
+    """A layer that has shrunk starts afresh. One that no task has used has no block."""
+    earlier = earlier.to(layer.weight) if earlier and earlier.fits(layer) else None
+    terms = [(earlier.outputs, earlier.inputs)] if earlier else []
+    terms += [task_term(fisher, weight)] if fisher else []
+    if not (factors := merged(terms, layer.shape)):
+        return None
+    is_head = any(own.is_head for own in (earlier, fisher) if own)
+    scores = _score_of(layer, [score.get(name) for name in names])
+    if scores is not None:
+        scores *= _HEAD_SCORE_WEIGHT if is_head else _SCORE_WEIGHT
+    anchor, shape = _finite_anchor(layer, earlier), list(layer.weight.shape)
+    return Block(*factors, anchor, scores, names, shape, layer.is_transposed, is_head)
+
+
+def _finite_anchor(layer: Layer, earlier: Block | None) -> Tensor:
+    """W* ← W wherever W is finite."""
+    matrix = layer.matrix()
+    fallback = torch.zeros_like(matrix)
+    if earlier is not None:
+        leading(fallback, earlier.anchor).copy_(earlier.anchor)
+    return matrix.where(matrix.isfinite(), fallback)
+
+
+def _score_of(layer: Layer, scores: list[Tensor | None]) -> Tensor | None:
+    """The score of a LoRA adapter says nothing about its layer's weight."""
+    weight, bias = [*scores, None][:2]
+    if weight is None:
+        return None
+    if layer.bias is not None and bias is None:  # it is frozen
+        bias = weight.new_zeros(layer.bias.shape)
+    return layer.as_matrix(weight, bias)
