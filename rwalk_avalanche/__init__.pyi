@@ -2,6 +2,9 @@ from ._avalanche.checkpoint import save_checkpoint as save_checkpoint
 from .bench.compare import compare as compare
 from .bench.method import Method as Method
 from .core.soap import ConvSOAP as ConvSOAP
+from .loop.accuracy_matrix import AccuracyMatrix as AccuracyMatrix
+from .loop.memories import ExemplarMemory as ExemplarMemory
+from .loop.memories import GaussianMemory as GaussianMemory
 from .loop.regularisers import EWCPlusPlus as EWCPlusPlus
 from .loop.regularisers import PathIntegral as PathIntegral
 from .loop.regularisers import RWalk as RWalk

@@ -127,7 +127,7 @@ def _in_memory_from_1(pickled: Attributes) -> None:
 def _metrics_from_1(pickled: Attributes) -> None:
     header = {**format_header("rwalk_metrics"), "format_version": 1}
     pickled["_history"] = {**header, **vars(pickled["_history"])}
-    pickled.update(_tally=None, _rows_by_weights=None, _column=0)
+    pickled.update(_tallies={}, _rows_by_weights=None, _column=0)
 
 
 # For each kind, the function that takes its attributes from version 1 to 2, and so on.
@@ -139,4 +139,7 @@ _MIGRATIONS: dict[str, list[Callable[[Attributes], None]]] = {
     "buffer": [_buffer_from_1],
     "in memory": [_in_memory_from_1],
     "metrics": [_metrics_from_1],
+    "exemplar memory": [],
+    "Gaussian memory": [],
+    "accuracy matrix": [],
 }

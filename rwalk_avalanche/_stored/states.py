@@ -74,6 +74,9 @@ _MIGRATIONS: dict[str, list[Callable[[State], State]]] = {
     "LossMaskPlugin": [_with_chunks_seen],
     "rwalk_metrics": [_with_chunks_seen],
     "capacity_metrics": [],
+    "ExemplarMemory": [],
+    "GaussianMemory": [],
+    "AccuracyMatrix": [],
     "rwalk-bench checkpoint": [],
     "rwalk-bench reference": [],
 }

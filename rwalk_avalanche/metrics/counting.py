@@ -25,6 +25,7 @@ class Tally:
     :param classes: the (head, label) that predictions are made among, or None for all.
     :param criterion: says what a single output means.
     :param most_samples: later ones are a loader's padding, and do not count.
+    :param only: the (head, label) of the samples that count, or None for all.
     """
 
     def __init__(
@@ -32,12 +33,15 @@ class Tally:
         classes: Iterable[TaskClass] | None,
         criterion: Any,
         most_samples: int | None,
+        only: Iterable[TaskClass] | None = None,
     ) -> None:
         self._allowed = None if classes is None else dict.fromkeys(classes, True)
         self._criterion, self._most_samples = criterion, most_samples
         self._table: Tensor | None = None
         self.right: Any = 0
-        self.seen = 0
+        self.seen: Any = 0
+        self._only = None if only is None else set(only)
+        self._offered = 0
 
     def add(self, output: Any, heads: Heads, targets: Any) -> None:
         """Count a batch.
@@ -46,10 +50,16 @@ class Tally:
         """
         labels = class_labels(targets, self._criterion)
         right = self._predictions(output, heads, len(labels)) == labels
+        counts = torch.ones_like(right)
+        if self._only is not None:
+            own_heads = torch.as_tensor(heads).expand(len(labels)).tolist()
+            keys = zip(own_heads, labels.tolist())
+            counts = right.new_tensor([key in self._only for key in keys])
         if self._most_samples is not None:
-            right = right[: self._most_samples - self.seen]
-        self.right = self.right + right.sum()
-        self.seen += len(right)
+            counts[max(0, self._most_samples - self._offered) :] = False
+        self._offered += len(right)
+        self.right = self.right + (right & counts).sum()
+        self.seen = self.seen + counts.sum()
 
     def _predictions(self, output: Any, heads: Heads, samples: int) -> Tensor:
         criterion = self._criterion

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 
-class AccuracyMatrix:
+class MatrixEntries:
     """a[k][j], counting from 1. ``rows`` has the entries that are known."""
 
     def __init__(self, rows: Mapping[int, Mapping[int, float]] | None = None) -> None:

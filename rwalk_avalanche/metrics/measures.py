@@ -2,25 +2,65 @@
 
 ``accuracy[k - 1][j - 1]`` is a[k][j], the accuracy on task j after training task k, as
 a fraction. Rows may stop at the diagonal. None or NaN marks a missing entry.
+A :class:`Scored` matrix may hold another score. F and I are then above 0 for worse.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core.checks import check_count
 
 Matrix = Sequence[Sequence[float | None]]
 
 
+class Score(NamedTuple):
+    """A user's own score, in place of accuracy."""
+
+    name: str
+    lower_is_better: bool
+
+
+class Scored:
+    """A matrix that knows how it was measured."""
+
+    score: Score | None = None
+    head: str | None = None
+    reference: Sequence[float | None] | None = None
+
+
+class Scores(Scored, list):
+    """Such a matrix, as a list of rows."""
+
+    def __init__(
+        self,
+        rows: Iterable[Any] = (),
+        score: Score | None = None,
+        head: str | None = None,
+        reference: Sequence[float | None] | None = None,
+    ) -> None:
+        super().__init__(rows)
+        self.score, self.head, self.reference = score, head, reference
+
+
+def as_scored(accuracy: Matrix) -> Scored:
+    """What is known of a matrix. A plain one holds accuracies."""
+    return accuracy if isinstance(accuracy, Scored) else Scored()
+
+
+def _direction(accuracy: Matrix) -> int:
+    score = as_scored(accuracy).score
+    return -1 if score and score.lower_is_better else 1
+
+
 class MissingEntryError(ValueError):
     """A measure needs an accuracy that is not there."""
 
 
-def _fraction(row: Any, index: int, what: str) -> float:
+def _number(row: Any, index: int, what: str, accuracy: Matrix) -> float:
     try:
         value = row[index] if index < len(row) else None
     except TypeError:
@@ -31,7 +71,7 @@ def _fraction(row: Any, index: int, what: str) -> float:
         raise ValueError(f"{what} is not a number: {value!r}") from None
     if math.isnan(number):
         raise MissingEntryError(f"{what} is missing")
-    if not 0 <= number <= 1:
+    if not 0 <= number <= 1 and not as_scored(accuracy).score:
         raise ValueError(f"{what} must be a fraction in [0, 1], got {value!r}")
     return number
 
@@ -39,7 +79,7 @@ def _fraction(row: Any, index: int, what: str) -> float:
 def entry(accuracy: Matrix, k: int, j: int) -> float:
     """a[k][j], counting from 1."""
     what = f"the accuracy on task {j} after task {k}"
-    return _fraction(accuracy[k - 1], j - 1, what)
+    return _number(accuracy[k - 1], j - 1, what, accuracy)
 
 
 def _resolve(accuracy: Matrix, k: int | None) -> int:
@@ -65,7 +105,8 @@ def average_accuracy(accuracy: Matrix, k: int | None = None) -> float:
 
 def forgetting_of(accuracy: Matrix, k: int, j: int) -> float:
     """f_j^k = max over j ≤ l < k of a[l][j], less a[k][j]."""
-    return max(entry(accuracy, past, j) for past in range(j, k)) - entry(accuracy, k, j)
+    now, sign = entry(accuracy, k, j), _direction(accuracy)
+    return max(sign * (entry(accuracy, past, j) - now) for past in range(j, k))
 
 
 def task_forgetting(accuracy: Matrix, k: int | None = None) -> list[float]:
@@ -110,5 +151,5 @@ def intransigence(
         assert intransigence([[1.0], [0.5, 0.75]], reference=[None, 1.0]) == 0.25
     """
     k = _resolve(accuracy, k)
-    joint = _fraction(reference, k - 1, f"the reference accuracy of task {k}")
-    return joint - entry(accuracy, k, k)
+    joint = _number(reference, k - 1, f"the reference accuracy of task {k}", accuracy)
+    return _direction(accuracy) * (joint - entry(accuracy, k, k))

@@ -155,11 +155,9 @@ class PerClassBuffer(VersionedPickle, ExemplarsBuffer):
                 and is_transformed_as(exemplar, data, index)
             )
 
-        others = [own for own in old.exemplars if not is_candidate(own)]
-        if len(others) < len(old.exemplars):
-            old = Group(others, max(len(others), old.seen - count), old.arrivals - 1)
-        if others and quota and type(rule) is UniformSelectionStrategy:
-            order = rule.merge(len(others), old.seen, count, quota)
+        old = old.without(is_candidate, count)
+        if old.exemplars and quota and type(rule) is UniformSelectionStrategy:
+            order = rule.merge(len(old.exemplars), old.seen, count, quota)
             return old.with_uniform(from_main_process(order), copy, count)
         best = []
         if quota:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -23,12 +22,10 @@ from .._stored.pickles import public
 from .._stored.states import format_header, upgraded
 from ..core.checks import check_count
 from ..core.labels import TaskClass
+from ..replay.store import automatic_repeats
 from .buffer import PerClassBuffer
 from .labels import classes_needed_by
 from .mixing import ClassMixer, Counts
-
-# repeats="auto" is (new samples a class / exemplars a class) to this power.
-AUTO_REPEATS_POWER = 0.5
 
 
 @public
@@ -118,9 +115,7 @@ class ExemplarReplayPlugin(ClassMixer):
     def _repeats(self, stored: Mapping[TaskClass, int]) -> int:
         if not isinstance(self.repeats, str):
             return self.repeats
-        new = self._task_counts
-        ratio = sum(new.values()) / len(new) / (sum(stored.values()) / len(stored))
-        return max(1, round(math.pow(ratio, AUTO_REPEATS_POWER)))
+        return automatic_repeats(self._task_counts.values(), stored.values())
 
     def _memory(
         self, experience: Experience, new_samples: int, repeats: int

@@ -21,7 +21,7 @@ from .._stored.states import format_header, upgraded
 from ..core.checksums import same_checksum, sample_checksum
 from ..core.labels import NoClassesError
 from ..core.no_trace import own_randomness
-from ..metrics.matrix import AccuracyMatrix
+from ..metrics.matrix import MatrixEntries
 from .labels import task_class_pairs
 
 _SAMPLES_IN_CHECKSUM = 8
@@ -41,7 +41,7 @@ class History:
 
     def __init__(self) -> None:
         self.tasks: list[dict[str, Any]] = []  # see begin_training
-        self.matrices: dict[str, AccuracyMatrix] = {}  # by stream
+        self.matrices: dict[str, MatrixEntries] = {}  # by stream
         self.obstacle = ""  # why there can be no matrix
         self.train_stream = ""
         self.train_length = 0
@@ -123,12 +123,12 @@ class History:
 
     def record(self, stream: str, j: int, accuracy: float) -> None:
         """Set a[k][j] for the current k."""
-        matrix = self.matrices.setdefault(stream, AccuracyMatrix())
+        matrix = self.matrices.setdefault(stream, MatrixEntries())
         matrix.record(len(self.tasks), j, accuracy)
 
     def matrix(self, stream: str) -> list[list[float | None]]:
         """The lower triangle, with None where nothing was evaluated."""
-        return self.matrices.get(stream, AccuracyMatrix()).triangle(len(self.tasks))
+        return self.matrices.get(stream, MatrixEntries()).triangle(len(self.tasks))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of everything, as plain values."""
@@ -140,6 +140,6 @@ class History:
     def from_state(cls, state: Mapping[str, Any]) -> History:
         """The history that :meth:`state_dict` was called on."""
         history, state = cls(), upgraded(state, "rwalk_metrics")
-        history.matrices = {s: AccuracyMatrix(own) for s, own in state["rows"].items()}
+        history.matrices = {s: MatrixEntries(own) for s, own in state["rows"].items()}
         vars(history).update({name: deepcopy(state[name]) for name in _PLAIN})
         return history

@@ -60,7 +60,8 @@ def rwalk_metrics(
         Intransigence/eval_phase/test_stream
 
     For the rest it warns once, with the cause. Experience j of an evaluated stream is
-    taken as the test set of experience j of the training stream.
+    taken as the test set of experience j of the training stream. A stream with one
+    test set for all tasks is split by their classes.
 
     :param reference: a*_1, a*_2, ... for intransigence, with None for unknown ones, or
         what :func:`reference_accuracies` returned.
@@ -98,7 +99,9 @@ class RWalkMetrics(VersionedPickle, PluginMetric):
     # While an experience trains: the latest rows, by the weights that they were
     # measured with. Early stopping may bring those weights back.
     _rows_by_weights: dict[str, Any] | None = None
-    _column = 0  # j of the experience that is being evaluated
+    _column = (
+        0  # j of the experience that is being evaluated, unless all tasks share it
+    )
 
     def __init__(self, reference: Any, head: str | None, suffix: str) -> None:
         super().__init__()
@@ -126,7 +129,7 @@ class RWalkMetrics(VersionedPickle, PluginMetric):
         self._warned: set[tuple[str, str]] = set()
         self._emitted: set[str] = set()
         self._streams: dict[str, bool] = {}  # of this evaluation: is it usable?
-        self._tally: Tally | None = None
+        self._tallies: dict[int, Tally] = {}  # by j
 
     def matrix(self, stream: str = "test") -> list[list[float | None]]:
         """Row k holds the accuracy on tasks 1 to k after task k, in training order.
@@ -161,7 +164,7 @@ class RWalkMetrics(VersionedPickle, PluginMetric):
         self._history = history
 
     def _helpers_as_data(self) -> Attributes:
-        return {"_history": self._history.state_dict(), "_tally": None}
+        return {"_history": self._history.state_dict(), "_tallies": {}}
 
     def _helpers_from_data(self, pickled: Attributes) -> Attributes:
         return {"_history": History.from_state(pickled["_history"])}
@@ -215,29 +218,53 @@ class RWalkMetrics(VersionedPickle, PluginMetric):
     # ------------------------------------------------------------------ evaluation
 
     def before_eval(self, strategy: Strategy) -> None:
-        self._streams, self._tally = {}, None
+        self._streams, self._tallies = {}, {}
         self._follow_weights(strategy)
 
     def before_eval_exp(self, strategy: Strategy) -> None:
         history, stream = self._history, strategy.experience.origin_stream.name
-        self._tally, self._column = None, 0
-        cause = history.obstacle or (history.tasks and self._find_column(strategy))
+        self._tallies, self._column = {}, 0
+        is_shared = (
+            stream_length(strategy.experience.origin_stream) == 1 < history.train_length
+        )
+        check = self._check_shared if is_shared else self._find_column
+        cause = history.obstacle or (history.tasks and check(strategy))
         if cause:
             self._give_up(stream, cause)
         elif history.tasks:
             self._streams.setdefault(stream, True)
-            if self._column:
-                classes = history.candidates(self._column, self._head, strategy.model)
-                self._tally = Tally(
-                    classes and by_head(classes, strategy.model),
+            model, every = strategy.model, range(1, len(history.tasks) + 1)
+            for j in every if is_shared else filter(None, [self._column]):
+                classes = history.candidates(j, self._head, model)
+                self._tallies[j] = Tally(
+                    classes and by_head(classes, model),
                     criterion_of(strategy),
                     unpadded_length(strategy),
+                    (
+                        by_head(history.tasks[j - 1]["classes"], model)
+                        if is_shared
+                        else None
+                    ),
                 )
+
+    def _check_shared(self, strategy: Strategy) -> str:
+        """Why one test set cannot be split by the tasks' classes, if it cannot."""
+        model, tasks = strategy.model, self._history.tasks
+        groups = [set(by_head(task["classes"], model)) for task in tasks]
+        try:
+            tested = set(
+                by_head(task_class_pairs(strategy, strategy.experience.dataset), model)
+            )
+        except NoClassesError as error:
+            return str(error)
+        if len(set().union(*groups)) < sum(map(len, groups)) or tested <= groups[0]:
+            return "it has one test set for all tasks, which their classes do not split"
+        return ""
 
     def _give_up(self, stream: str, cause: str) -> None:
         topic = "" if self._history.obstacle else stream
         self._warn("matrix", topic, f"no values for stream {stream!r}: {cause}")
-        self._streams[stream], self._tally = False, None
+        self._streams[stream], self._tallies = False, {}
 
     def _find_column(self, strategy: Strategy) -> str:
         """Set ``_column`` if this is a trained task's test set, or say why not."""
@@ -245,8 +272,6 @@ class RWalkMetrics(VersionedPickle, PluginMetric):
         stream, position = experience.origin_stream.name, experience.current_experience
         if is_online(experience):
             return "its experiences are parts of tasks"
-        if stream_length(experience.origin_stream) == 1 < history.train_length:
-            return "it has one test set for all tasks"
         columns = history.columns_at(position)
         if not columns or not len(experience.dataset):
             return ""
@@ -296,21 +321,21 @@ class RWalkMetrics(VersionedPickle, PluginMetric):
         return [j for j in columns if tested & labels(j)]
 
     def after_eval_iteration(self, strategy: Strategy) -> None:
-        if self._tally is not None:
-            try:
-                self._tally.add(
-                    strategy.mb_output, heads_of_batch(strategy), strategy.mb_y
-                )
-            except NoClassesError as error:
-                self._give_up(strategy.experience.origin_stream.name, str(error))
+        try:
+            for tally in self._tallies.values():
+                tally.add(strategy.mb_output, heads_of_batch(strategy), strategy.mb_y)
+        except NoClassesError as error:
+            self._give_up(strategy.experience.origin_stream.name, str(error))
 
     def after_eval_exp(self, strategy: Strategy) -> None:
-        tally, self._tally = self._tally, None
-        if tally is not None:
-            right, seen = map(sum, zip(*from_all_ranks((int(tally.right), tally.seen))))
+        tallies, self._tallies = self._tallies, {}
+        for j, tally in tallies.items():
+            counts = from_all_ranks((int(tally.right), int(tally.seen)))
+            right, seen = map(sum, zip(*counts))
             if seen:
-                stream = strategy.experience.origin_stream.name
-                self._history.record(stream, self._column, right / seen)
+                self._history.record(
+                    strategy.experience.origin_stream.name, j, right / seen
+                )
 
     def after_eval(self, strategy: Strategy) -> list[MetricValue]:
         if self._rows_by_weights is not None:

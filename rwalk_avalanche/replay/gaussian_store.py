@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +43,18 @@ class GaussianStore:
         self.classes = classes
         self._joined: tuple[gaussians.Mixture, Tensor] | None = None  # and its keys
 
+    def copy(self) -> GaussianStore:
+        """One that later tasks do not change."""
+        return copy.copy(self)
+
+    def check_shape(self, shape: Sequence[int]) -> None:
+        """Refuse samples of another shape than the stored classes have."""
+        if self.classes and list(shape) != self.shape:
+            raise ValueError(
+                f"the Gaussians are of shape {self.shape}, "
+                f"and the samples {list(shape)}"
+            )
+
     def check_size(self, key: TaskClass, count: int) -> None:
         """Refuse a new class whose Gaussian would be a copy of its samples."""
         if key not in self.classes and count < _FEWEST_SAMPLES:
@@ -63,11 +76,7 @@ class GaussianStore:
         with own_randomness(seed=0):
             chosen = torch.randperm(count)[: max(1, round(share * count))]
             values = read(chosen.sort()[0].tolist())
-            if self.classes and list(values.shape[1:]) != self.shape:
-                raise ValueError(
-                    f"the Gaussians are of shape {self.shape}, "
-                    f"and the samples {list(values.shape[1:])}"
-                )
+            self.check_shape(values.shape[1:])
             self.shape, samples = list(values.shape[1:]), values.flatten(1).float()
             if not samples.isfinite().all():
                 raise ValueError(f"class {key[1]} has samples that are not finite")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from ..core.checks import check_count
@@ -11,7 +12,14 @@ from ..core.labels import TaskClass
 from .exemplars import Exemplar
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
+# repeats="auto" is (new samples a class / exemplars a class) to this power.
+AUTO_REPEATS_POWER = 0.5
 CopySample = Callable[[int], Exemplar]  # from an index among a class's new samples
+
+
+def automatic_repeats(new: Iterable[float], stored: Iterable[float]) -> int:
+    """How often each exemplar is in the pool, from the sizes of the classes."""
+    return max(1, round((fmean(new) / fmean(stored)) ** AUTO_REPEATS_POWER))
 
 
 class Group(NamedTuple):
@@ -20,6 +28,13 @@ class Group(NamedTuple):
     exemplars: Sequence[Exemplar] = ()  # best first
     seen: int = 0  # the samples that they were chosen from
     arrivals: int = 0  # the experiences that those came in
+
+    def without(self, comes_again: Callable[[Exemplar], bool], seen: int) -> Group:
+        """Without the exemplars of an experience that brings ``seen`` samples again."""
+        others = [own for own in self.exemplars if not comes_again(own)]
+        if len(others) == len(self.exemplars):
+            return self
+        return Group(others, max(len(others), self.seen - seen), self.arrivals - 1)
 
     def with_ranked(
         self, best: Sequence[int], copy: CopySample, seen: int, quota: int

@@ -17,13 +17,18 @@ from .. import __version__
 from .._atomic import atomic_write
 from ..metrics.measures import (
     Matrix,
+    Score,
+    Scores,
+    as_scored,
     average_accuracy,
     entry,
     forgetting,
     intransigence,
 )
 
-FORMAT_VERSION = 1
+# A file of accuracies stays at version 1, which every release reads. Version 2 holds a
+# user's own score.
+ACCURACY_VERSION, SCORE_VERSION = 1, 2
 
 # What tables rely on, in the configurations that have these settings.
 _NOTHING = type(None)
@@ -68,7 +73,9 @@ def new_result(
     """The content of a result file, as yet without a reference."""
     packages = ("avalanche-lib", "torch", "torchvision", "numpy")
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": (
+            SCORE_VERSION if as_scored(accuracy).score else ACCURACY_VERSION
+        ),
         "name": name,
         "config": config,
         "versions": {
@@ -116,6 +123,7 @@ def save_result(
 
     :param name: the method's name.
     :param accuracy: the whole matrix, as from ``matrix()`` of :func:`rwalk_metrics`.
+        An :class:`AccuracyMatrix` brings its score, head and reference with it.
     :param head: ``"single"``, ``"multi"`` or None: how it was evaluated.
     :param reference: a*_k, for intransigence.
     :param dataset: runs with the same dataset and number of tasks share a table.
@@ -130,9 +138,21 @@ def save_result(
         raise ValueError(f"head must be 'single', 'multi' or None, got {head!r}")
     if not isinstance(name, str):
         raise ValueError(f"name must be a string, got {name!r}")
-    tasks = range(1, len(accuracy) + 1)
-    matrix = [[entry(accuracy, k, j) for j in tasks[:k]] for k in tasks]
-    config = {"dataset": dataset, "tasks": len(matrix), "method": name, "head": head}
+    tasks, known = range(1, len(accuracy) + 1), as_scored(accuracy)
+    head, reference = head or known.head, (
+        known.reference if reference is None else reference
+    )
+    matrix = Scores(
+        ([entry(accuracy, k, j) for j in tasks[:k]] for k in tasks), known.score
+    )
+    config: Any = {
+        "dataset": dataset,
+        "tasks": len(matrix),
+        "method": name,
+        "head": head,
+    }
+    if known.score:
+        config.update(zip(("score", "lower_is_better"), known.score))
     config = with_settings({**config, "seed": seed}, settings or {})
     result = new_result(run_name(name, head), config, matrix, None)
     if reference is not None:
@@ -181,16 +201,21 @@ def load_result(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         result = json.loads(Path(path).read_bytes())
         found = result["format_version"]
-        if found == FORMAT_VERSION:
+        if found == SCORE_VERSION:
+            score = Score(
+                *(result["config"][key] for key in ("score", "lower_is_better"))
+            )
+            result["accuracy"] = Scores(result["accuracy"], score)
+        if found in (ACCURACY_VERSION, SCORE_VERSION):
             _check(result)
     except KeyError as error:
         raise ValueError(f"{path} is damaged: it lacks {error}") from None
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
-    if found != FORMAT_VERSION:
+    if found not in (ACCURACY_VERSION, SCORE_VERSION):
         raise ValueError(
             f"{path} has format version {found!r}, and this release reads "
-            f"{FORMAT_VERSION}: upgrade rwalk_avalanche"
+            f"up to {SCORE_VERSION}: upgrade rwalk_avalanche"
         )
     return result
 

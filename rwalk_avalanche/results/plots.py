@@ -14,7 +14,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from ..metrics import measures
-from .series import Seed, as_series
+from ..metrics.measures import Score
+from .series import Seed, as_series, score_of
 from .styles import add_legend, styles
 
 _NEARBY = 0.03  # of an axis: closer points would hide each other
@@ -41,15 +42,16 @@ def _triangle(accuracy: measures.Matrix) -> list[list[float]]:
     ]
 
 
-def _one_matrix(run: Any) -> tuple[str, np.ndarray, np.ndarray]:
-    """A title, and the mean and deviation of each entry."""
+def _one_matrix(run: Any) -> tuple[str, Score | None, np.ndarray, np.ndarray]:
+    """A title, the score, and the mean and deviation of each entry."""
     series = as_series(run)
     if len(series) != 1:
         raise ValueError(f"this plot shows one method, and got {', '.join(series)}")
     ((name, seeds),) = series.items()
     parts = [name, f"mean of {len(seeds)} seeds" if len(seeds) > 1 else ""]
     title = textwrap.fill(", ".join(filter(None, parts)), 50)
-    return (title, *_over_seeds([_triangle(seed.accuracy) for seed in seeds]))
+    triangles = [_triangle(seed.accuracy) for seed in seeds]
+    return (title, score_of(series), *_over_seeds(triangles))
 
 
 def _measures(seed: Seed, k: int) -> list[float]:
@@ -66,6 +68,14 @@ def _in_percent(*axes: Any) -> None:
         axis.set_major_formatter(
             lambda value, _: f"{round(100 * value, 6):g}".replace("-", "−")
         )
+
+
+def _label(axis: Any, score: Score | None, text: str, unit: str) -> None:
+    """Accuracies are shown in percent or points, and any other score as it is."""
+    if score is None:
+        _in_percent(axis)
+    own = f"{text} ({unit})" if score is None else text
+    axis.set_label_text(own.format("accuracy" if score is None else score.name))
 
 
 def _count_tasks(*axes: Any) -> None:
@@ -95,21 +105,23 @@ def plot_matrix(run: Any) -> Figure:
 
         plot_matrix([[0.99], [0.80, 0.97]]).savefig("matrix.png")
     """
-    title, cells, _ = _one_matrix(run)
+    title, score, cells, _ = _one_matrix(run)
     edge = len(cells) + 0.5
     figure = Figure((5.6, 4.6), layout="constrained")
     axes = figure.subplots()
-    image = axes.imshow(cells, vmin=0, vmax=1, extent=(0.5, edge, edge, 0.5))
+    shades = "viridis_r" if score and score.lower_is_better else "viridis"
+    limits: Any = {} if score else {"vmin": 0, "vmax": 1}
+    image = axes.imshow(cells, shades, extent=(0.5, edge, edge, 0.5), **limits)
     for k, row in enumerate(cells if len(cells) <= 12 else [], 1):
         for j, value in enumerate(row, 1):
             if not math.isnan(value):
-                colour = "black" if value > 0.6 else "white"
-                text = f"{100 * value:.1f}"
+                colour = "black" if image.cmap(image.norm(value))[1] > 0.65 else "white"
+                text = f"{value:.3g}" if score else f"{100 * value:.1f}"
                 axes.text(j, k, text, ha="center", va="center", color=colour, size=8)
     axes.set(xlabel="Tested on task", ylabel="After training task")
     axes.set_title(title, parse_math=False)
     _count_tasks(axes.xaxis, axes.yaxis)
-    figure.colorbar(image, label="Accuracy (%)", format=lambda a, _: f"{100 * a:.0f}")
+    _label(figure.colorbar(image).ax.yaxis, score, "{}" if score else "Accuracy", "%")
     return figure
 
 
@@ -122,7 +134,7 @@ def plot_tasks(run: Any) -> Figure:
 
         plot_tasks([[0.99], [0.80, 0.97]]).savefig("tasks.png")
     """
-    title, means, deviations = _one_matrix(run)
+    title, score, means, deviations = _one_matrix(run)
     count = len(means)
     figure = Figure((5.6, 4), layout="constrained")
     axes = figure.subplots()
@@ -132,10 +144,10 @@ def plot_tasks(run: Any) -> Figure:
         _curve(
             axes, means[:, j], deviations[:, j], j, count, color=colour, marker=marker
         )
-    axes.set(xlabel="Tasks trained, k", ylabel="Accuracy (%)")
+    axes.set(xlabel="Tasks trained, k")
     axes.set_title(title, parse_math=False)
     _count_tasks(axes.xaxis)
-    _in_percent(axes.yaxis)
+    _label(axes.yaxis, score, "{}" if score else "Accuracy", "%")
     if count <= 36:
         add_legend(figure, axes.lines, [f"Task, {j + 1}" for j in range(count)])
     return figure
@@ -156,9 +168,9 @@ def plot_measures(runs: Any, reference: Sequence[float | None] | None = None) ->
     """
     series = as_series(runs, reference)
     labels = [
-        "Average accuracy $A_k$ (%)",
-        "Forgetting $F_k$ (points)",
-        "Intransigence $I_k$ (points)",
+        ("Average {} $A_k$", "%"),
+        ("Forgetting $F_k$", "points"),
+        ("Intransigence $I_k$", "points"),
     ]
     if not any(len(seed.reference) for seeds in series.values() for seed in seeds):
         labels.pop()
@@ -172,9 +184,9 @@ def plot_measures(runs: Any, reference: Sequence[float | None] | None = None) ->
         for axes, mean, deviation in zip(panels, means.T, deviations.T):
             _curve(axes, mean, deviation, place, len(series), **style)
     for axes, label in zip(panels, labels):
-        axes.set(ylabel=label, xlabel="Tasks trained, k")
+        axes.set(xlabel="Tasks trained, k")
         _count_tasks(axes.xaxis)
-        _in_percent(axes.yaxis)
+        _label(axes.yaxis, score_of(series), *label)
     add_legend(figure, panels[0].lines, list(series))
     return figure
 
@@ -241,8 +253,8 @@ def plot_plane(runs: Any, reference: Sequence[float | None] | None = None) -> Fi
                 size=8,
                 transform=axes.transAxes,
             )
-    axes.set(xlabel="Forgetting $F$ (points)", ylabel="Intransigence $I$ (points)")
-    _in_percent(axes.xaxis, axes.yaxis)
+    _label(axes.xaxis, score_of(series), "Forgetting $F$", "points")
+    _label(axes.yaxis, score_of(series), "Intransigence $I$", "points")
     return figure
 
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..metrics.measures import Matrix
+from ..metrics.measures import Matrix, Score, as_scored
 from .files import load_result
 from .names import full_name, protocol
 
@@ -32,7 +32,8 @@ def _seed(source: Any, reference: Any) -> Seed:
     if not isinstance(source, Mapping):
         if not len(source):
             raise ValueError("the accuracy matrix is empty")
-        return Seed(source, [] if reference is None else reference)
+        own = as_scored(source).reference or []
+        return Seed(source, own if reference is None else reference)
     config = source["config"]
     return Seed(
         source["accuracy"],
@@ -81,3 +82,11 @@ def as_series(runs: Any, reference: Any = None) -> dict[str, list[Seed]]:
                 f"the seeds of {name or 'the run'} have different numbers of tasks"
             )
     return series
+
+
+def score_of(series: Mapping[str, Sequence[Seed]]) -> Score | None:
+    """The one score that all the runs have, or None for accuracy."""
+    scores = {as_scored(seed.accuracy).score for own in series.values() for seed in own}
+    if len(scores) > 1:
+        raise ValueError("the runs have different scores, which cannot share an axis")
+    return next(iter(scores), None)

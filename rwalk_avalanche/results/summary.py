@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ..metrics.measures import average_accuracy, forgetting, intransigence
+from ..metrics.measures import (
+    Score,
+    as_scored,
+    average_accuracy,
+    forgetting,
+    intransigence,
+)
 from .names import METHODS, PROTOCOLS, is_runners, protocol
 
 MEASURES = ["average_accuracy", "forgetting", "intransigence"]
@@ -37,6 +43,10 @@ class TableRow(NamedTuple):
     def config(self) -> dict[str, Any]:
         return self.runs[0]["config"]
 
+    @property
+    def score(self) -> Score | None:
+        return as_scored(self.runs[0]["accuracy"]).score
+
 
 def measures_of(run: Run) -> dict[str, float | None]:
     """A, F and I after the last task, from the matrix."""
@@ -60,8 +70,10 @@ def table_order(run: Run) -> list[Any]:
     return [*place, -1 if strength == "auto" else strength, config.get("steps", 0)]
 
 
-def _title(config: Mapping[str, Any], with_digest: bool) -> str:
+def _title(run: Run, with_digest: bool) -> str:
+    config, score = run["config"], as_scored(run["accuracy"]).score
     order, digest = config.get("class_order_seed"), config.get("data_sha256", "")[:8]
+    better = "lower" if score and score.lower_is_better else "higher"
     parts: list[Any] = [
         config.get("dataset", "") + (f" ({digest})" if with_digest and digest else ""),
         f"{config['tasks']} tasks",
@@ -70,6 +82,7 @@ def _title(config: Mapping[str, Any], with_digest: bool) -> str:
         order is not None and f"class order {order}",
         config.get("validation") and "validation split",
         config.get("stream", "test") != "test" and f"{config['stream']} stream",
+        score and f"{score.name} ({better} is better)",
     ]
     return ", ".join(filter(None, parts))
 
@@ -82,8 +95,7 @@ def sections(results: Sequence[Run]) -> dict[str, list[TableRow]]:
     for config in (run["config"] for run in runs if "data_sha256" in run["config"]):
         digests[config.get("dataset")].add(config["data_sha256"])
     frame["title"] = [
-        _title(run["config"], len(digests[run["config"].get("dataset")]) > 1)
-        for run in runs
+        _title(run, len(digests[run["config"].get("dataset")]) > 1) for run in runs
     ]
     frame["row"] = [
         json.dumps([run["name"], {**run["config"], "seed": None}], sort_keys=True)

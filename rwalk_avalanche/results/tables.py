@@ -48,20 +48,25 @@ def _percent(*fractions: float) -> str:
     return " ± ".join(f"{round(100 * fraction, 1) + 0:.1f}" for fraction in known)
 
 
+def _as_it_is(*values: float) -> str:
+    return " ± ".join(f"{value + 0:.4g}" for value in values if not math.isnan(value))
+
+
 def _line(row: TableRow, settings: list[str], name: Callable[[Run], str]) -> list[str]:
     values = {**row.config, "exemplars": row.config.get("exemplars") or None}
     return [
         name(row.runs[0]),
         *(setting_text(values.get(key)) for key in settings),
         str(len(row.runs)),
-        *map(_percent, row.means, row.deviations),
+        *map(_as_it_is if row.score else _percent, row.means, row.deviations),
         " / ".join(map(_percent, published(row.config) or ())),
     ]
 
 
 def _grid(rows: Sequence[TableRow], name: Callable[[Run], str] = full_name) -> _Grid:
     settings = differing_settings(rows)
-    headers = ["Method", *map(header, settings), "Seeds", *_MEASURE_HEADERS]
+    headers = ["Method", *map(header, settings), "Seeds"]
+    headers += [h[0] if rows[0].score else h for h in _MEASURE_HEADERS]
     lines = [_line(row, settings, name) for row in rows]
     filled = [any(column) for column in zip(*lines)]
     headers, *lines = (
@@ -80,6 +85,8 @@ def _note(rows: Sequence[TableRow], headers: list[str]) -> str:
     if any(len(row.runs) > 1 for row in rows):
         sentences.append("± is the standard deviation over seeds.")
     names = [method_name(row.runs[0]) for row in rows if is_runners(row.runs[0])]
+    if any("-K" in name for name in names):
+        sentences.append("-K marks the Kronecker-factored Fisher.")
     if any(name.endswith("-S") for name in names):
         sentences.append("-S marks a method that replays stored samples.")
     if any(name.endswith("-G") for name in names):

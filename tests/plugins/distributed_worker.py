@@ -9,12 +9,16 @@ from pathlib import Path
 import torch
 from avalanche.distributed import DistributedHelper
 from avalanche.training import Naive
-from helpers import SGD, Heads, benchmark, growing, mlp, strategy, train, weights
+from helpers import SGD, Heads, benchmark, blobs, growing, mlp, strategy, train, weights
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from rwalk_avalanche import (
+    AccuracyMatrix,
+    EWCPlusPlus,
+    ExemplarMemory,
     ExemplarReplayPlugin,
+    GaussianMemory,
     InMemoryPlugin,
     PathIntegralPlugin,
     RWalk,
@@ -54,6 +58,33 @@ def run(case, selection="mof"):
         "exemplars": [x.tolist() for x, _, _ in replay.storage_policy.buffer],
         "matrix": metric.matrix(),
     }
+
+
+def kronecker():
+    """With one output the probes are signs, so ranks and one process agree exactly."""
+    torch.manual_seed(0)
+    x = torch.randn(12, 5)
+    ewc = EWCPlusPlus(mlp(head=torch.nn.Linear(7, 1)), fisher="kronecker")
+    own = x[DistributedHelper.rank :: DistributedHelper.world_size]
+    ewc.protect(TensorDataset(own, own[:, :1]), torch.nn.functional.mse_loss)
+    ewc.model[0].weight.data += 1
+    plugin, data = RWalkPlugin(fisher="kronecker"), benchmark(tasks=[0, 1, 2])
+    plugins = [plugin, ExemplarReplayPlugin(2)]
+    s = strategy(plugins, model=Heads, cls=EXAMPLE["DistributedNaive"])
+    s.train(data.train_stream)
+    return ewc.penalty(ewc.model), weights(s), plugin.importance
+
+
+def plain_parts():
+    """The ranks have other random states, and each is given all the data."""
+    torch.manual_seed(0)
+    model, data = mlp(), TensorDataset(*blobs([0, 1], each=[9, 8]))
+    torch.manual_seed(DistributedHelper.rank)
+    exemplars, gaussians = ExemplarMemory(3, "entropy"), GaussianMemory(1, 1)
+    exemplars.add(model, data), gaussians.add(model, data)
+    scores = AccuracyMatrix(head="single")
+    scores.evaluate(model, [data])
+    return repr([part.state_dict() for part in (exemplars, gaussians, scores)])
 
 
 def shards(experience):
@@ -120,6 +151,7 @@ if __name__ == "__main__":
     EXAMPLE["main"]()
     results = {case: run(case) for case in CASES}
     results.update(random=run("growing", "entropy"), complaints=complaints())
+    results.update(kronecker=kronecker(), plain_parts=plain_parts())
     results.update(plugin=accumulate_in_plugin(), any_loop=accumulate_in_any_loop())
     torch.save(results, Path(sys.argv[1]) / f"{DistributedHelper.rank}.pt")
     torch.distributed.destroy_process_group()

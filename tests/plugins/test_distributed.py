@@ -51,6 +51,16 @@ def test_two_ranks_on_half_batches_equal_one_process(ranks, case):
         assert first[key] == second[key] == alone[key]
 
 
+def test_ranks_share_their_kronecker_factors(ranks):
+    first, second = (rank["kronecker"] for rank in ranks[:2])
+    assert first[0] == second[0] == pytest.approx(worker.kronecker()[0], rel=1e-5)
+    assert gap(first[1], second[1]) == gap(first[2], second[2]) == 0
+
+
+def test_memories_and_scores_of_a_plain_loop_agree_across_ranks(ranks):
+    assert ranks[0]["plain_parts"] == ranks[1]["plain_parts"] == worker.plain_parts()
+
+
 def test_ranks_with_different_random_states_keep_the_same_exemplars(ranks):
     assert ranks[0]["random"]["exemplars"] == ranks[1]["random"]["exemplars"] != []
 

@@ -1,0 +1,215 @@
+"""Evaluating after each task of any training loop, and the paper's measures."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Subset
+
+from .._stored.pickles import Attributes, VersionedPickle, public
+from .._stored.states import format_header, upgraded
+from ..core import ranks
+from ..core.checks import check_choice
+from ..core.labels import NoClassesError
+from ..core.no_trace import evaluation_mode
+from ..metrics import measures
+from ..metrics.counting import Tally
+from ..metrics.measures import Score, Scored, Scores
+from .datasets import OrderedSamples, as_loader, check_outputs, classes_of
+
+
+@public
+class AccuracyMatrix(VersionedPickle, Scored, Sequence):
+    """The accuracy on each task after each task, for any training loop.
+
+    It is a sequence of rows, which the measures, the plots and :func:`save_result`
+    take. ``print`` shows A, F and, with a reference, I. Under DDP, all ranks call
+    :meth:`evaluate`, and get the same numbers.
+
+    :param score: takes the place of accuracy. It is a function of the model, in eval
+        mode and without gradients, and of one test set. Tables show its ``__name__``.
+    :param lower_is_better: as for a loss. F and I are above 0 for worse, either way.
+    :param head: ``"single"`` predicts among the classes of the tasks so far,
+        ``"multi"`` among the task's own, and None among all of the model's outputs.
+    :param reference: a*_1, a*_2, ... for intransigence, with None for unknown ones.
+
+    Example::
+
+        model, scores = SimpleMLP(input_size=64), AccuracyMatrix(head="single")
+        tests = [experience.dataset for experience in benchmark.test_stream]
+        for k in range(1, 6):
+            ...  # train on task k
+            scores.evaluate(model, tests[:k])
+        print(scores, scores.matrix()[-1], forgetting(scores))
+    """
+
+    _pickle_kind = "accuracy matrix"
+
+    def __init__(
+        self,
+        score: Callable[[nn.Module, Any], Any] | None = None,
+        *,
+        lower_is_better: bool = False,
+        head: str | None = None,
+        reference: Sequence[float | None] | None = None,
+    ) -> None:
+        self.head = check_choice("head", head, (None, "single", "multi"))
+        if score is None and lower_is_better:
+            raise ValueError("lower_is_better needs a score: accuracy is better higher")
+        if score is not None and (head is not None or not callable(score)):
+            raise ValueError(
+                "score must be a function of a model and data, without a head"
+            )
+        self._function = score
+        if score is not None:
+            name = getattr(score, "__name__", "")
+            self.score = Score(
+                name if name.isidentifier() else "score", lower_is_better
+            )
+        if reference is not None:
+            self.reference = [a if a is None else float(a) for a in reference]
+        self._rows: list[list[float]] = []
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.matrix()[index]
+
+    def matrix(self) -> list[list[float]]:
+        """Row k holds the scores on tasks 1 to k after task k."""
+        return Scores(map(list, self._rows), self.score, self.head, self.reference)
+
+    def evaluate(
+        self,
+        model: nn.Module,
+        test_sets: Any,
+        *,
+        classes: Sequence[Iterable[int]] | None = None,
+    ) -> list[float]:
+        """Fill row k, and return it. Another call with the same k replaces the row.
+
+        :param test_sets: a list with a dataset or loader for each of tasks 1 to k.
+        :param classes: the classes of each of those tasks. ``test_sets`` is then one
+            dataset or loader for all, which is split by them.
+        """
+        if classes is not None:
+            test_sets = _split(as_loader(test_sets), classes)
+            if self._function is not None:
+                test_sets = [own.dataset for own in test_sets]
+        elif not isinstance(test_sets, (list, tuple)):
+            raise ValueError(
+                "test_sets must be a list with one for each task so far: to split one "
+                "test set, pass classes="
+            )
+        k, done = len(test_sets), len(self._rows)
+        if not k or k not in (done, done + 1):
+            raise ValueError(
+                f"evaluate got {k} test sets after {done} tasks: call it after each "
+                f"task, with the test sets of the tasks so far"
+            )
+        with torch.no_grad(), evaluation_mode(model) as bare:
+            if self._function is None:
+                row = self._accuracies(bare, [*map(as_loader, test_sets)])
+            else:
+                row = [float(self._function(bare, data)) for data in test_sets]
+        row = ranks.gather(row)[0]
+        if not all(map(math.isfinite, row)):
+            raise ValueError(f"the scores are not finite: {row}")
+        self._rows[k - 1 :] = [row]
+        return list(row)
+
+    def _accuracies(self, model: nn.Module, loaders: list[DataLoader]) -> list[float]:
+        try:
+            own = [set(classes_of(loader.dataset)) for loader in loaders]
+            if self.head == "multi" and min(map(len, own)) < 2:
+                raise ValueError(
+                    "a task has one class, so head='multi' would give 100%"
+                )
+            among = {"multi": own, "single": [set().union(*own)] * len(own)}
+            return [
+                _accuracy(model, loader, max(labels), allowed)
+                for loader, labels, allowed in zip(
+                    loaders, own, among.get(self.head or "", [None] * len(own))
+                )
+            ]
+        except NoClassesError as error:
+            raise ValueError(
+                f"accuracy needs one class for each sample, and {error}: give "
+                f"AccuracyMatrix a score"
+            ) from None
+
+    def __str__(self) -> str:
+        if not self._rows:
+            return "Nothing has been evaluated."
+        k, values = len(self), {"A": measures.average_accuracy(self)}
+        if k > 1:
+            values["F"] = measures.forgetting(self)
+        if self.reference and None not in (self.reference[k - 1 : k] or [None]):
+            values["I"] = measures.intransigence(self, self.reference)
+        if self.score is None:
+            parts = [f"{name} = {100 * value:.1f}%" for name, value in values.items()]
+        else:
+            parts = [f"{name} = {value:.4g}" for name, value in values.items()]
+        what = "Accuracy" if self.score is None else self.score.name
+        return f"{what} after task {k}: {', '.join(parts)}"
+
+    __repr__ = __str__
+
+    def _setting(self) -> dict[str, Any]:
+        return {"head": self.head, "score": self.score and list(self.score)}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The rows so far, as plain values."""
+        rows = [list(row) for row in self._rows]
+        return {**format_header("AccuracyMatrix"), **self._setting(), "rows": rows}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what :meth:`state_dict` returned."""
+        state = upgraded(state, "AccuracyMatrix")
+        for key, own in self._setting().items():
+            if state[key] != own:
+                raise ValueError(f"the state is for {key}={state[key]!r}, not {own!r}")
+        self._rows = [list(row) for row in state["rows"]]
+
+    def _helpers_as_data(self) -> Attributes:
+        return {"score": self._setting()["score"]}
+
+    def _helpers_from_data(self, pickled: Attributes) -> Attributes:
+        return {"score": pickled["score"] and Score(*pickled["score"])}
+
+
+def _split(loader: DataLoader, classes: Sequence[Iterable[int]]) -> list[DataLoader]:
+    labels, loaders = classes_of(loader.dataset), []
+    groups = [set(map(int, own)) for own in classes]
+    if len(set().union(*groups)) < sum(map(len, groups)):
+        raise ValueError("the tasks share a class, so classes cannot split a test set")
+    for task, group in enumerate(groups, 1):
+        indices = [index for index, label in enumerate(labels) if label in group]
+        if not indices:
+            raise ValueError(f"the test set has none of the classes of task {task}")
+        own = Subset(loader.dataset, indices)
+        loaders.append(DataLoader(own, loader.batch_size, collate_fn=loader.collate_fn))
+    return loaders
+
+
+def _accuracy(
+    model: nn.Module, loader: DataLoader, largest_label: int, allowed: set[int] | None
+) -> float:
+    """Each rank runs its share. One output is a logit for two classes."""
+    size = len(loader.dataset)  # type: ignore[arg-type]
+    samples = OrderedSamples(model, loader, ranks.own_share([*range(size)]))
+    candidates = None if allowed is None else [(0, label) for label in allowed]
+    tally = Tally(candidates, nn.BCEWithLogitsLoss(), None)
+    for _, batch in (own for chunk in samples.chunks for own in samples.batches(chunk)):
+        logits, targets, *_ = samples.predict(batch)
+        check_outputs(logits, largest_label)
+        if isinstance(logits, torch.Tensor) and not (logits < math.inf).all():
+            raise ValueError("the model's outputs are not finite")
+        tally.add(logits, 0, targets)
+    right, seen = map(sum, zip(*ranks.gather((int(tally.right), int(tally.seen)))))
+    return right / seen

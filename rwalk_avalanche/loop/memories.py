@@ -1,0 +1,353 @@
+"""Exemplars and Gaussians for any training loop."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import ConcatDataset, Dataset
+
+from .._stored.pickles import Attributes, VersionedPickle, public
+from .._stored.states import format_header, upgraded
+from ..core import ranks
+from ..core.checks import check_choice, check_count
+from ..core.checksums import sample_checksum
+from ..core.labels import NoClassesError, class_table, group_indices
+from ..core.no_trace import own_randomness
+from ..replay import ranking, rules
+from ..replay.exemplars import Copies, Exemplar, independent_copy
+from ..replay.gaussian_store import GaussianStore
+from ..replay.store import ExemplarStore, Group, automatic_repeats
+from .datasets import (
+    OrderedSamples,
+    as_loader,
+    check_indexable,
+    check_outputs,
+    classes_of,
+)
+
+Counts = Mapping[int, float]  # by class
+_NO_CLASS = -1  # the label of a task's group of samples that have none
+
+
+class _Memory(VersionedPickle, ABC):
+    """What old tasks have left, to be pooled with each new one."""
+
+    _counts: Counts | None = None  # of the pool that was last returned
+    _offsets: Tensor | None = None
+
+    @abstractmethod
+    def _replayed(self, data: Any, counts: Counts) -> tuple[Any, Counts]:
+        """The dataset to put after ``data``, which has ``counts``, and its own."""
+
+    def join(self, data: Any) -> Dataset:
+        """A dataset of ``data``'s samples and then the memory's, to be shuffled."""
+        check_indexable(data)
+        try:
+            counts: Any = Counter(classes_of(data))
+        except NoClassesError:
+            counts = Counter()
+        replayed, old_counts = self._replayed(data, counts)
+        counts.update(old_counts)
+        self._counts, self._offsets = dict(counts), None
+        return ConcatDataset([data, replayed])
+
+    def adjust(self, logits: Tensor) -> Tensor:
+        """The logits for the training loss: log n_c is added to logit c.
+
+        n_c is the count of class c in what :meth:`join` last returned, so other
+        outputs become −inf. Predict from the logits as the model gives them.
+        """
+        counts = self._counts
+        if counts is None:
+            raise ValueError("adjust needs the counts of the pool: call join first")
+        if not counts:  # samples without a class need no balance
+            return logits
+        if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
+            found = getattr(logits, "shape", type(logits).__name__)
+            raise ValueError(
+                f"adjust needs logits of shape (batch, classes), got {found}"
+            )
+        if self._offsets is None or len(self._offsets) != logits.shape[1]:
+            check_outputs(logits, max(counts))
+            offsets = {(0, label): math.log(n) for label, n in counts.items()}
+            self._offsets = class_table(offsets, -math.inf, logits)[0]
+        self._offsets = self._offsets.to(logits.device)
+        return logits + self._offsets
+
+
+def _refuse_shards(labels: Sequence[int]) -> None:
+    counts = ranks.gather(Counter(labels))
+    if any(own != counts[0] for own in counts):
+        raise ValueError("the ranks have different data: give each the whole dataset")
+
+
+@public
+class ExemplarMemory(_Memory):
+    """Exemplars for any training loop. It picks what ``ExemplarReplayPlugin`` picks.
+
+    A sample is ``(input, label, ...)``, or a mapping with ``labels`` or ``label``.
+    Samples without a class, such as token sequences, are kept uniformly, and each call
+    of :meth:`add` then counts as a class. Under DDP, all ranks call :meth:`add`.
+
+    :param per_class: the most exemplars of one class, or 10 if no budget is given.
+    :param selection: ``"mof"``, ``"uniform"``, ``"entropy"`` or ``"plane"``.
+    :param max_size: the most exemplars in all, shared evenly among the classes.
+    :param repeats: how many times each exemplar is in the pool, or ``"auto"``.
+    :param transform: applied to an exemplar's input each time that it is read. To
+        augment, give :meth:`add` the data without the augmentation, and pass that here.
+    :param layer_name: the layer whose output is the feature, for ``"mof"`` and
+        ``"plane"``. By default the feature is the input of the classifier.
+
+    Example::
+
+        model, memory = SimpleMLP(input_size=64), ExemplarMemory(10)
+        optimizer = torch.optim.Adam(model.parameters())
+        for task in benchmark.train_stream:
+            pool = memory.join(task.dataset)
+            for x, y, _ in torch.utils.data.DataLoader(pool, 32, shuffle=True):
+                optimizer.zero_grad()
+                torch.nn.functional.cross_entropy(memory.adjust(model(x)), y).backward()
+                optimizer.step()
+            memory.add(model, task.dataset)
+        assert len(memory) == 100
+    """
+
+    _pickle_kind = "exemplar memory"
+
+    def __init__(
+        self,
+        per_class: int | None = None,
+        selection: str = "mof",
+        *,
+        max_size: int | None = None,
+        repeats: int | str = 1,
+        transform: Callable[[Any], Any] | None = None,
+        layer_name: str | None = None,
+    ) -> None:
+        has_no_budget = per_class is None and max_size is None
+        self._store = ExemplarStore(10 if has_no_budget else per_class, max_size)
+        self.selection = check_choice("selection", selection, rules.NAMES)
+        self.repeats = (
+            repeats if repeats == "auto" else check_count("repeats", repeats, 1)
+        )
+        if transform is not None and not callable(transform):
+            raise ValueError(f"transform must be a function, got {transform!r}")
+        self.transform, self.layer_name = transform, layer_name
+
+    def __len__(self) -> int:
+        return len(self._store.exemplars())
+
+    def _replayed(self, data: Any, counts: Counts) -> tuple[Any, Counts]:
+        sizes = {key: len(own.exemplars) for key, own in self._store.groups.items()}
+        stored = {key: size for key, size in sizes.items() if size}
+        if stored and bool(counts) != (min(stored)[1] != _NO_CLASS):
+            raise ValueError("of the memory and this data, only one has classes")
+        repeats = self.repeats
+        if isinstance(repeats, str):
+            new = counts.values() or [len(data)]
+            repeats = automatic_repeats(new, stored.values()) if stored else 1
+        samples: Any = Copies([own.sample for own in self._store.exemplars()] * repeats)
+        if self.transform is not None:
+            samples = _Transformed(samples, self.transform)
+        return samples, {key[1]: repeats * n for key, n in stored.items() if counts}
+
+    def add(self, model: nn.Module, data: Any) -> None:
+        """Choose exemplars of a task that has ended, and keep copies of them.
+
+        :param data: the task's own dataset, or a loader of it, without the memory.
+        """
+        loader, groups = as_loader(data), dict(self._store.groups)
+        dataset: Any = loader.dataset
+        try:
+            keys = [(0, label) for label in classes_of(dataset)]
+        except NoClassesError:
+            keys = [(len(groups), _NO_CLASS)] * len(dataset)
+        _refuse_shards([label for _, label in keys])
+        arrivals = group_indices(keys)
+        quotas = self._store.quotas([*groups, *arrivals])
+        classes = [label for _, label in quotas]
+        if len({label == _NO_CLASS for label in classes}) > 1:
+            raise ValueError("of the memory and this data, only one has classes")
+        for key, indices in arrivals.items():
+            samples = OrderedSamples(model, loader, indices, classes)
+            if key[1] != _NO_CLASS:
+                with torch.no_grad(), samples.running():
+                    check_outputs(samples.predict(samples.load([0, 0])).logits, key[1])
+            rule = "uniform" if key[1] == _NO_CLASS else self.selection
+            old = groups.get(key, Group())
+            groups[key] = self._chosen(
+                samples, dataset, indices, rule, old, quotas[key]
+            )
+        self._store.keep(ranks.gather(groups)[0])
+
+    def _chosen(
+        self,
+        samples: OrderedSamples,
+        dataset: Any,
+        indices: list[int],
+        rule: str,
+        old: Group,
+        quota: int,
+    ) -> Group:
+        def read(pick: int) -> Any:
+            with own_randomness():
+                return dataset[indices[pick]]
+
+        def copy(pick: int) -> Exemplar:
+            return Exemplar(independent_copy(read(pick)), {}, [], [-1, -1])
+
+        count = len(indices)
+        if old.exemplars:  # as when a dataset is added twice
+            again = {sample_checksum(read(pick)) for pick in range(count)}
+            old = old.without(lambda own: sample_checksum(own.sample) in again, count)
+        if old.exemplars and quota and rule == "uniform":
+            order = ranking.uniform_merge(
+                len(old.exemplars), old.seen, count, quota, None
+            )
+            return old.with_uniform(order, copy, count)
+        best = rules.best(rule, samples, quota, self.layer_name) if quota else []
+        return old.with_ranked(best, copy, count, quota)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The exemplars, as tensors and plain values."""
+        return {**format_header("ExemplarMemory"), "groups": self._store.encode()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what :meth:`state_dict` returned, within this memory's budget."""
+        self._store.decode(upgraded(state, "ExemplarMemory")["groups"])
+
+    def _helpers_as_data(self) -> Attributes:
+        return {"_store": self._store.as_builtins()}
+
+    def _helpers_from_data(self, pickled: Attributes) -> Attributes:
+        return {"_store": ExemplarStore.from_builtins(pickled["_store"])}
+
+
+class _Transformed:
+    def __init__(self, samples: Copies, transform: Callable[[Any], Any]) -> None:
+        if len(samples) and not isinstance(samples[0], (tuple, list)):
+            raise ValueError("a transform needs samples of the form (input, label)")
+        self._samples, self._transform = samples, transform
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: int) -> Any:
+        inputs, *rest = self._samples[index]
+        return self._transform(inputs), *rest
+
+
+@public
+class GaussianMemory(_Memory):
+    """A few Gaussians for each class, used as :class:`ExemplarMemory` is.
+
+    It keeps no sample, which is no formal privacy. A sample is ``(input, label)``, with
+    an input of floats. :meth:`join` adds as many draws as the data has samples, and
+    each read of one is a new draw. The arguments are ``GaussianReplayPlugin``'s.
+
+    Example::
+
+        model, memory = SimpleMLP(input_size=64), GaussianMemory()
+        memory.add(model, train)
+        assert len(memory.join(test)) == 2 * len(test)
+    """
+
+    _pickle_kind = "Gaussian memory"
+
+    def __init__(self, parts: int = 8, rank: int = 16) -> None:
+        self._store = GaussianStore(parts, rank)
+
+    def _check(self, dataset: Any, counts: Counts) -> tuple[Any, Any]:
+        """Refuse before a task what could not be fitted after it. Gives a sample."""
+        with own_randomness():
+            sample = dataset[0]
+        is_pair = (
+            bool(counts) and isinstance(sample, (tuple, list)) and len(sample) == 2
+        )
+        if not is_pair or not isinstance(sample[0], (Tensor, np.ndarray)):
+            raise ValueError("Gaussians need samples of the form (tensor, class label)")
+        inputs, label = map(torch.as_tensor, sample)
+        if not inputs.is_floating_point() or label.numel() != 1:
+            raise ValueError("Gaussians need inputs of floats, and one label for each")
+        self._store.check_shape(inputs.shape)
+        for number, count in counts.items():
+            self._store.check_size((0, number), int(count))
+        return sample
+
+    def _replayed(self, data: Any, counts: Counts) -> tuple[Any, Counts]:
+        like, classes = self._check(data, counts), self._store.classes
+        draws = _Draws(self._store.copy(), len(data) if classes else 0, like)
+        return draws, {label: len(data) / len(classes) for _, label in classes}
+
+    def add(self, model: nn.Module, data: Any) -> None:
+        """Fit the classes of a task that has ended.
+
+        :param model: not used, since the Gaussians are of the inputs.
+        :param data: the task's own dataset, or a loader of it, without the memory.
+        """
+        dataset, classes = as_loader(data).dataset, dict(self._store.classes)
+        labels = classes_of(dataset)
+        self._check(dataset, Counter(labels))
+        _refuse_shards(labels)
+        for label, indices in group_indices(labels).items():
+            read = partial(_inputs_at, dataset, indices)
+            classes[0, label] = self._store.fitted((0, label), len(indices), read)
+        self._store.keep(ranks.gather(classes)[0])
+
+    def state_dict(self) -> dict[str, Any]:
+        """The Gaussians, as tensors and plain values."""
+        return {**format_header("GaussianMemory"), **self._store.encode()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what :meth:`state_dict` returned."""
+        state = upgraded(state, "GaussianMemory")
+        if state["rank"] != self._store.rank:
+            raise ValueError(
+                f"the state is for rank={state['rank']}, not {self._store.rank}"
+            )
+        self._store.decode(state)
+
+    def _helpers_as_data(self) -> Attributes:
+        return {"_store": {"components": self._store.components, **self.state_dict()}}
+
+    def _helpers_from_data(self, pickled: Attributes) -> Attributes:
+        state = upgraded(pickled["_store"], "GaussianMemory")
+        store = GaussianStore(state["components"], state["rank"])
+        store.decode(state)
+        return {"_store": store}
+
+
+def _inputs_at(dataset: Any, indices: list[int], picks: list[int]) -> Tensor:
+    return torch.stack([torch.as_tensor(dataset[indices[i]][0]).cpu() for i in picks])
+
+
+class _Draws:
+    """Draws of the same types as a real sample, so that they collate with it."""
+
+    def __init__(self, store: GaussianStore, count: int, like: Any) -> None:
+        self._store, self._count, self._like = store, count, like
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Any:
+        if not 0 <= index < self._count:
+            raise IndexError(index)
+        draws, keys = self._store.draw(1, torch.device("cpu"))
+        return tuple(map(_in_form_of, (draws[0], keys[0, 1]), self._like))
+
+
+def _in_form_of(value: Tensor, like: Any) -> Any:
+    if isinstance(like, Tensor):
+        return value.to(like).reshape(like.shape)
+    if isinstance(like, np.ndarray):
+        return value.numpy().astype(like.dtype).reshape(like.shape)
+    return type(like)(value.item())
