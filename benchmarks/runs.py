@@ -42,12 +42,6 @@ def parse(description, seeds, dataset="mnist"):
     return cli.parse_args()
 
 
-def as_flags(settings):
-    """A recipe's settings as flags of rwalk-bench."""
-    names = {"strength": "lambda"}
-    return " ".join(f"--{names.get(k, k)} {value}" for k, value in settings.items())
-
-
 def run(args, commands, seeds=None, folder=None):
     """The results of these rwalk-bench commands. Finished ones are reused.
 

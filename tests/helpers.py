@@ -32,10 +32,10 @@ def blobs(classes, each=14, seed=0, dtype=torch.float32):
     return (centres[y] + torch.randn(len(y), WIDTH, generator=generator)).to(dtype), y
 
 
-def dataset(x, y, task=0, **options):
+def dataset(x, y, task=0, kind=TensorDataset, **options):
     attributes = [DataAttribute(y.tolist(), "targets"), TaskLabels([task] * len(y))]
     return TaskAwareClassificationDataset(
-        [TensorDataset(x, y)], data_attributes=attributes, **options
+        [kind(x, y)], data_attributes=attributes, **options
     )
 
 

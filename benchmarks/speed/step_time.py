@@ -8,6 +8,7 @@ multiples of the model's size.
 import gc
 import statistics
 import time
+from functools import cache
 from itertools import accumulate
 
 import torch
@@ -27,12 +28,20 @@ SETUPS = {
     "resnet18": ((3, 32, 32), 100, 10, 1, 5),
     "100m": ((2048,), 100, 4, 1, 6),
 }
-STREAM = random_stream((1,), tasks=2, per_class=1)
 CONTENDERS = {
     "plain": lambda window: [],
     "built-in": lambda window: [BuiltIn(delta_t=window)],
     "ours": lambda window: [RWalkPlugin(delta_t=window)],
+    "kronecker": lambda window: [
+        RWalkPlugin(delta_t=window, fisher="kronecker", fisher_samples=200)
+    ],
 }
+
+
+@cache
+def stream(name):
+    """Two tasks, whose samples only a Kronecker Fisher reads."""
+    return random_stream(SETUPS[name][0], tasks=2, per_class=100)
 
 
 class InMemory(Naive):
@@ -66,7 +75,7 @@ def contender(who, name, device, batches):
         model, CONTENDERS[who](min(10, len(batches))), InMemory, device=device
     )
     strategy.batches = batches
-    strategy.train(STREAM[0])
+    strategy.train(stream(name)[0])
     return strategy
 
 
@@ -74,7 +83,7 @@ def memory(who, name, device, batches):
     """What the plugin holds, and the peak of the whole training, in models."""
     with profile(profile_memory=True) as trace:
         strategy = contender(who, name, device, batches[:2])
-        strategy.train(STREAM[1])
+        strategy.train(stream(name)[1])
     events = trace.profiler.kineto_results.events()
     changes = [
         (event.start_ns(), event.nbytes())
@@ -92,18 +101,18 @@ def measure(name, device):
     shape, classes, steps, builds, rounds = SETUPS[name]
     labels = torch.randint(classes, (steps, 64), device=device)
     batches = [(torch.randn(64, *shape, device=device), y, 0 * y) for y in labels]
-    times = {who: [] for who in CONTENDERS}
+    times = {who: [] for who in CONTENDERS if (name, who) != ("100m", "kronecker")}
     # Where a model's memory lies moves its time by some percent.
     for _ in range(builds):
-        strategies = {who: contender(who, name, device, batches) for who in CONTENDERS}
+        strategies = {who: contender(who, name, device, batches) for who in times}
         for turn in range(rounds):
             for who in list(strategies)[:: (-1) ** turn]:
-                strategies[who].train(STREAM[1])
+                strategies[who].train(stream(name)[1])
                 times[who].append(strategies[who].seconds)
         del strategies
         gc.collect()
     figures = {}
-    for who in CONTENDERS:
+    for who in times:
         ratios = [a / b for a, b in zip(times[who], times["plain"])]
         low, median, high = statistics.quantiles(ratios, method="inclusive")
         figures[who] = {

@@ -182,20 +182,31 @@ ROWS = {
     "Gaussians, RWalk, LoRA": dict(rate=3e-5, gaussians=True, strength=0.3, lora=True),
     "Joint training": dict(rate=3e-5),
 }
+SEARCH = {"rate": [1e-6, 3e-6, 1e-5, 3e-5], "strength": [0.3, 3, 30]}
 
 
-def run(args, rows, split):
-    """The results of these rows on the split "val" or "test"."""
+def run(args, rows, split, space=()):
+    """The results of these rows on the split "val" or "test".
+
+    :param space: settings to choose on "val", for the rows that have them.
+    """
     batches, results = Batches(args.encoder), []
-    train, test = (list(load(args.folder, part, batches)) for part in ("train", split))
+    parts = {"train", split, *(["val"] if space else [])}
+    data_sets = {part: list(load(args.folder, part, batches)) for part in sorted(parts)}
+    train = data_sets["train"]
     for joint in False, True:
-        streams = {"train": train, split: test}
+        streams = data_sets
         if joint:
             streams = {name: [sum(data[1:], data[0])] for name, data in streams.items()}
         methods = {
             name: rw.Method(
                 partial(make, device=args.device, first_task=train[0]),
-                {"encoder": args.encoder, "bf16": args.bf16, **settings},
+                {
+                    "encoder": args.encoder,
+                    "bf16": args.bf16,
+                    **{k: v for k, v in settings.items() if not (v and k in space)},
+                },
+                {key: space[key] for key in space if settings.get(key)},
             )
             for name, settings in rows.items()
             if name.startswith("Joint") == joint
@@ -210,6 +221,7 @@ def run(args, rows, split):
                 dataset="CLINC150",
                 out=args.out,
                 resume=True,
+                trials=4,
                 jobs=args.jobs,
             )
             print(found)
@@ -217,19 +229,25 @@ def run(args, rows, split):
     return results
 
 
-def parse(description, seeds, out):
-    cli = argparse.ArgumentParser(description=description)
+def parse():
+    cli = argparse.ArgumentParser(description=__doc__)
     cli.add_argument("folder", type=Path)
     cli.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    cli.add_argument("--seeds", nargs="+", type=int, default=seeds)
+    cli.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     cli.add_argument("--encoder", default=ENCODER)
     cli.add_argument("--device", default="cpu")
     cli.add_argument("--bf16", action="store_true", help="where the hardware has it")
     cli.add_argument("--jobs", type=int, default=1)
-    cli.add_argument("--out", type=Path, default=out)
+    cli.add_argument("--out", type=Path, default="results/clinc150")
+    cli.add_argument("--search", action="store_true", help="choose the rate and λ anew")
     return cli.parse_args()
 
 
 if __name__ == "__main__":
-    args = parse(__doc__, [0, 1, 2], "results/clinc150")
-    run(args, {name: ROWS[name] for name in args.rows}, "test")
+    args = parse()
+    run(
+        args,
+        {name: ROWS[name] for name in args.rows},
+        "test",
+        SEARCH if args.search else (),
+    )

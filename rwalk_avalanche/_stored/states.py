@@ -63,6 +63,11 @@ def _with_chunks_seen(state: State) -> State:
     return {"chunks_seen" if key == "parts" else key: state[key] for key in state}
 
 
+def _checkpoint_from_1(state: State) -> State:
+    """Version 1 did not time training apart from evaluation."""
+    return {**state, "training_seconds": None}
+
+
 # For each kind, the function from version 1 to 2, then from 2 to 3, and so on.
 _MIGRATIONS: dict[str, list[Callable[[State], State]]] = {
     "RWalkPlugin": [_regulariser_from_1],
@@ -77,7 +82,7 @@ _MIGRATIONS: dict[str, list[Callable[[State], State]]] = {
     "ExemplarMemory": [],
     "GaussianMemory": [],
     "AccuracyMatrix": [],
-    "rwalk-bench checkpoint": [],
+    "rwalk-bench checkpoint": [_checkpoint_from_1],
     "rwalk-bench reference": [],
 }
 

@@ -58,6 +58,34 @@ _COUNT, _POSITIVE, _SEED = _number(int, 0), _number(int, 1), _number(int, 0, 2**
 _HEADS = ("single", "multi")
 
 
+# The settings that --search takes, each with its name in a configuration and its type.
+SEARCHABLE: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "lambda": ("strength", _number(float, 0)),
+    "lr": ("lr", _number(float, 0)),
+    "alpha": ("alpha", _number(float, 0, 1)),
+    "eps": ("eps", _number(float, 1e-30)),
+    "delta-t": ("delta_t", _POSITIVE),
+    "repeats": ("repeats", _number(int, 1, limits.MAX_REPEATS)),
+}
+
+
+def _searched(text: str) -> tuple[str, Any]:
+    """A setting with a list of values, or with a pair for the ends of a range."""
+    name, _, values = text.partition("=")
+    if name not in SEARCHABLE:
+        raise argparse.ArgumentTypeError(f"{name!r} is none of {', '.join(SEARCHABLE)}")
+    key, parse = SEARCHABLE[name]
+    try:
+        if ".." not in values:
+            return key, [*map(parse, values.split(","))]
+        low, high = map(parse, values.split(".."))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"cannot read the values of {text}") from None
+    if not 0 < low < high:
+        raise argparse.ArgumentTypeError(f"the range of {text} must rise, from above 0")
+    return key, (low, high)
+
+
 def _shared_flags() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(add_help=False)
     add = parser.add_argument_group("data").add_argument
@@ -144,6 +172,18 @@ def _shared_flags() -> argparse.ArgumentParser:
     add("--schedule", choices=("constant", "cosine"))
     add("--augment", choices=("none", "shift", "shift-flip", "warp"))
 
+    add = parser.add_argument_group("searching, on the validation split").add_argument
+    add(
+        "--search",
+        type=_searched,
+        nargs="*",
+        metavar="NAME=VALUES",
+        help="such as lr=0.001,0.003 or lambda=0.01..100; alone, it searches those two "
+        "around the recipe's",
+    )
+    add("--trials", type=_POSITIVE, metavar="N", help="the most for a row (12)")
+    add("--search-seeds", type=_SEED, nargs="+", metavar="N", help="default: 100")
+
     add = parser.add_argument_group("running").add_argument
     add("--seeds", type=_SEED, nargs="+", default=[0], metavar="N", help="default: 0")
     add(
@@ -154,6 +194,7 @@ def _shared_flags() -> argparse.ArgumentParser:
         help="folder of result files; finished runs in it are reused (%(default)s)",
     )
     add("--jobs", type=_POSITIVE, default=1, metavar="N", help="runs at a time")
+    add("--scheduler", metavar="ADDRESS", help="of a Dask cluster to train on")
     add("--device", default="cpu", help="cpu (default), cuda, cuda:1, ...")
     add("--bf16", action="store_true", help="autocast; slow without hardware support")
     add(

@@ -6,7 +6,7 @@ import pickle
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,25 +24,32 @@ _DAMAGE = (
 )
 
 
-def save(path: Path, parts: Sequence[Any], done: int, seconds: float) -> None:
-    """Write the parts' states, with the tasks done and the time that they took."""
+class Position(NamedTuple):
+    """The tasks done, and the time that they took: in all, and to train, if known."""
+
+    done: int = 0
+    seconds: float = 0.0
+    training_seconds: float | None = 0.0
+
+
+def save(path: Path, parts: Sequence[Any], position: Position) -> None:
+    """Write the parts' states."""
     states = [part.state_dict() for part in parts]
     with atomic_write(path) as file:
         torch.save(
             {
                 **format_header(_KIND),
-                "done": done,
-                "seconds": seconds,
+                **position._asdict(),
                 "states": states,
             },
             file,
         )
 
 
-def resume(path: Path, parts: Sequence[Any]) -> tuple[int, float]:
-    """Load what :func:`save` wrote, if anything. Returns tasks done and seconds."""
+def resume(path: Path, parts: Sequence[Any]) -> Position:
+    """Load what :func:`save` wrote, if anything."""
     if not path.exists():
-        return 0, 0.0
+        return Position()
     try:
         with zipfile.ZipFile(path) as archive:  # torch writes checksums, and reads none
             if damaged := archive.testzip():
@@ -54,4 +61,4 @@ def resume(path: Path, parts: Sequence[Any]) -> tuple[int, float]:
         raise ValueError(f"delete the unreadable checkpoint {path} ({cause})") from None
     for part, state in zip(parts, saved["states"]):
         part.load_state_dict(state)
-    return saved["done"], saved["seconds"]
+    return Position(*(saved[field] for field in Position._fields))

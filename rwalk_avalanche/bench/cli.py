@@ -6,6 +6,7 @@ import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TextIO
 
 from .arguments import make_parser
@@ -20,11 +21,22 @@ def _train(args: Namespace) -> Results:
     from .store import Store
     from .sweep import sweep
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("default", module="rwalk_avalanche")
-        warnings.showwarning = _show_warning
-        rows = plan(args, load_data(args.dataset, args.data_root))
-    return sweep(rows, Store(args.out), args.jobs)
+    with ExitStack() as stack:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("default", module="rwalk_avalanche")
+            warnings.showwarning = _show_warning
+            data = load_data(args.dataset, args.data_root)
+            runs = plan(args, data)
+        store, workers = Store(args.out), args.jobs
+        if args.scheduler:
+            from .cluster import connected
+
+            workers = stack.enter_context(connected(args.scheduler))
+        if args.search is None and args.trials is None and args.search_seeds is None:
+            return sweep(runs, store, workers)
+        from .grid_search import search_and_train
+
+        return search_and_train(args, data, store, workers)
 
 
 def _report(args: Namespace) -> Results:

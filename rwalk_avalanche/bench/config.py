@@ -76,6 +76,13 @@ class Config:
         return self.method == "builtin" and self.head == "multi"
 
     @property
+    def loss_mask(self) -> str:
+        """What the loss covers: the ``task``'s classes, those ``seen``, or ``none``."""
+        if self.method in ("er-ace", "der++"):  # they have losses of their own
+            return "none"
+        return "task" if self.training.head == "multi" else "seen"
+
+    @property
     def training(self) -> Config:
         """All but the way of predicting: equal for rows that share a run."""
         if self.is_icarl:

@@ -6,7 +6,7 @@ import warnings
 from argparse import Namespace
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from .arguments import SETTINGS
 from .config import NEED_EXEMPLARS, Config
@@ -88,36 +88,61 @@ def _check_fits(config: Config, data: Data) -> None:
         )
 
 
-def plan(args: Namespace, data: Data) -> list[PlannedRun]:
-    """Each run, seed by seed."""
-    if args.device != "cpu":
+class Row(NamedTuple):
+    """A row of the table, before its seeds and any search."""
+
+    method: str
+    head: str
+    exemplars: int
+    options: dict[str, Any]
+
+    def config(self, seed: int, **changed: Any) -> Config:
+        return make_config({**self.options, **changed}, *self[:3], seed)
+
+
+def rows_of(args: Namespace, data: Data) -> list[Row]:
+    """The rows that the flags ask for."""
+    if args.device != "cpu" and not args.scheduler:
         _check_device(args.device)
     options = {key: getattr(args, key) for key in SETTINGS}
     options.update(data.options(args.tasks, args.model))
-    rows = {}
-    for seed, (method, head, exemplars), strength in product(
-        args.seeds, _protocols(args, data), args.strengths or [None]
-    ):
-        given = {**options, "strength": strength}
-        config = make_config(given, method, head, exemplars, seed)
-        _check_fits(config, data)
-        shared, reference = config.training, None
-        run = partial(_in_training_module, "train", shared, data)
-        training = Training(shared.stem, config.steps * config.tasks, run)
-        if args.intransigence:
-            joint = reference_config(options, config)
-            reference = _reference(joint, data, args.intransigence == "last")
-        name = f"{config.name}, {config.head}-head"
-        rows[config] = PlannedRun(
-            config.stem, name, config.to_json(), training, reference
+    rows = [
+        Row(method, head, exemplars, {**options, "strength": strength})
+        for (method, head, exemplars), strength in product(
+            _protocols(args, data), args.strengths or [None]
         )
-    return list(rows.values())
+    ]
+    return list({row.config(0): row for row in rows}.values())
+
+
+def planned(
+    row: Row, data: Data, seed: int, intransigence: str | None, **changed: Any
+) -> PlannedRun:
+    """One run of a row, with some settings changed. Its reference has none changed."""
+    config = row.config(seed, **changed)
+    _check_fits(config, data)
+    shared, reference = config.training, None
+    run = partial(_in_training_module, "train", shared)
+    training = Training(shared.stem, config.steps * config.tasks, run, data)
+    if intransigence:
+        joint = reference_config(row.options, config)
+        reference = _reference(joint, data, intransigence == "last")
+    name = f"{config.name}, {config.head}-head"
+    return PlannedRun(config.stem, name, config.to_json(), training, reference)
+
+
+def plan(args: Namespace, data: Data) -> list[PlannedRun]:
+    """Each run, seed by seed."""
+    pairs = product(dict.fromkeys(args.seeds), rows_of(args, data))
+    return [planned(row, data, seed, args.intransigence) for seed, row in pairs]
 
 
 def _reference(joint: Config, data: Data, last_only: bool) -> Reference:
     tasks = joint.tasks if last_only else sum(range(joint.tasks + 1))
-    run = partial(_in_training_module, "train_references", joint, data, last_only)
-    return Reference(joint.stem, joint.to_json(), joint.steps * tasks, last_only, run)
+    run = partial(_in_training_module, "train_references", joint, last_only)
+    return Reference(
+        joint.stem, joint.to_json(), joint.steps * tasks, last_only, run, data
+    )
 
 
 def _in_training_module(function: str, *arguments: Any) -> Any:

@@ -20,6 +20,7 @@ from torch import nn
 from .._stored.pickles import public
 from ..core.checksums import tensors_checksum
 from ..core.parameters import as_real
+from .search import check_space
 
 MakeStrategy = Callable[..., SupervisedTemplate]
 
@@ -37,17 +38,24 @@ class Method:
 
     :param make: takes the settings as keyword arguments.
     :param settings: numbers, strings and lists of them, by name.
+    :param search: more settings, which :func:`compare` chooses on validation data. Each
+        has a list of values, or a distribution of ``optuna.distributions``.
 
     Example::
 
-        def make(strength):
-            return make_strategy(plugins=[RWalkPlugin(strength)])
+        def make(fisher, ewc_lambda):
+            rwalk = RWalkPlugin(ewc_lambda, fisher=fisher)
+            return make_strategy(plugins=[rwalk, LossMaskPlugin("multi")])
 
-        print(compare({"RWalk": Method(make, {"strength": 10})}, benchmark))
+        method = Method(make, {"fisher": "online"}, {"ewc_lambda": [0.01, 1, 100]})
+        results = compare({"RWalk": method}, benchmark, head="multi")
+        print(results)
+        assert results[0]["average_accuracy"] > 0.85
     """
 
     make: MakeStrategy
     settings: Mapping[str, Any] = field(default_factory=dict)
+    search: Mapping[str, Any] = field(default_factory=dict)
 
 
 def as_method(name: Any, given: Any) -> Method:
@@ -57,6 +65,11 @@ def as_method(name: Any, given: Any) -> Method:
         raise ValueError(f"{name!r} must name a function that returns a new strategy")
     if not isinstance(method.settings, Mapping):
         raise ValueError(f"the settings of {name!r} must be a mapping from names")
+    check_space(name, method.search)
+    if both := sorted(method.settings.keys() & method.search.keys()):
+        raise ValueError(
+            f"{name!r} has {both[0]!r} both in its settings and its search"
+        )
     return method
 
 

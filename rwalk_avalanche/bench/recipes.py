@@ -11,7 +11,7 @@ from ..core.lambda_search import DEFAULT_LAMBDA
 from .config import NEED_EXEMPLARS, OWN_MEMORY, Config
 
 # Each file has settings for "all" rows and the joint reference, then by protocol
-# and method. benchmarks/tables/ writes the latter. "other" is for users' own data.
+# and method. "other" is for users' own data.
 TUNED = Path(__file__).parent / "tuned"
 
 _COMMON = {
@@ -127,3 +127,10 @@ def reference_config(options: Mapping[str, Any], row: Config) -> Config:
     budget = {key: getattr(row, key) for key in ("steps", "batch_size", "augment")}
     budget["optimizer"] = row.optimizer or "adam"
     return make_config({**options, **budget}, "joint", row.head, 0, row.seed)
+
+
+def settings_of(config: Config) -> list[str]:
+    """The numeric settings that make a difference to this row."""
+    own = {"lr", *_OWN_SETTINGS.get(config.method, ())} - {"fisher"}
+    own -= {"alpha"} if config.fisher == "kronecker" else set()
+    return sorted(own | ({"repeats"} if config.repeats else set()))

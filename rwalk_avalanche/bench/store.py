@@ -25,6 +25,10 @@ class Store:
             raise ValueError(f"cannot write to {folder}")
         self.folder = folder.absolute()  # a worker may be in another directory
 
+    def trials(self) -> Store:
+        """The store of a search's runs, which tables of this folder leave out."""
+        return Store(self.folder / "trials")
+
     def lock(self, stem: str) -> Path:
         """The file that whoever trains this run has locked."""
         return self.folder / ".locks" / f"{stem}.lock"

@@ -6,10 +6,13 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from ..results.collection import Results, could_have_reused
 from ..results.files import new_result, with_reference
+from .cluster import Cluster, RemoteJob
 from .store import Store
 from .workers import Job, Progress, execute
 
@@ -17,25 +20,30 @@ from .workers import Job, Progress, execute
 class Training(NamedTuple):
     """One training, which may give several rows.
 
-    ``run`` takes the rows' configurations, the path for its checkpoint and a function
-    to call at each unit of progress. For each row it returns the keyword arguments
-    ``accuracy`` and ``seconds`` of ``new_result``.
+    ``run`` takes ``data``, the rows' configurations, the path for its checkpoint and a
+    function to call at each unit of progress. For each row it returns keyword arguments
+    of ``new_result``, with ``accuracy`` and ``seconds``.
     """
 
     stem: str
     units: int
     run: Callable[..., list[dict[str, Any]]]
+    data: Any  # that many runs share, and that a cluster's worker gets once
     method: str = ""  # for messages, where the stem does not spell it
 
 
 class Reference(NamedTuple):
-    """The joint models for a row's intransigence. ``run`` takes a progress function."""
+    """The joint models for a row's intransigence.
+
+    ``run`` takes ``data`` and a progress function.
+    """
 
     stem: str
     config: dict[str, Any]
     units: int
     last_only: bool
-    run: Callable[[Progress], Sequence[float | None]]
+    run: Callable[[Any, Progress], Sequence[float | None]]
+    data: Any
 
     def is_complete(self, values: Sequence[float | None]) -> bool:
         return None not in values[-1 if self.last_only else 0 :]
@@ -45,6 +53,7 @@ class PlannedRun(NamedTuple):
     """One result file to be.
 
     :ivar data: a digest of the seed's own data, where ``config`` does not fix it.
+    :ivar search: the record of the search that chose its settings.
     """
 
     stem: str
@@ -53,12 +62,13 @@ class PlannedRun(NamedTuple):
     training: Training
     reference: Reference | None
     data: str = ""
+    search: dict[str, Any] | None = None
 
 
 def sweep(
     runs: Sequence[PlannedRun],
     store: Store,
-    workers: int = 1,
+    workers: int | Cluster = 1,
     *,
     resume: bool = True,
     unit: str = "step",
@@ -84,20 +94,20 @@ def sweep(
     for run in runs:
         if run.stem not in reused and run.stem not in unreadable:
             shared[run.training.stem].append(run)
-    work = {
-        stem: (group[0].training.units, partial(_train, group, store, resume))
-        for stem, group in shared.items()
-    }
-    for stem, joint in {
-        r.reference.stem: r.reference for r in runs if r.reference
-    }.items():
+    joints = []
+    for joint in {r.reference.stem: r.reference for r in runs if r.reference}.values():
         cached = read(_stored_reference, joint)
         if cached and not (resume and joint.is_complete(cached)):
-            work[stem] = joint.units, partial(_train_reference, joint, store, resume)
-    jobs = [
-        Job(stem, units, store.lock(stem), do) for stem, (units, do) in work.items()
-    ]
-    failures = execute(jobs, workers, unit, progress)
+            joints.append(joint)
+    groups = list(shared.values())
+    if isinstance(workers, Cluster):
+        failures = workers.execute(
+            _remote_jobs(groups, joints, store, resume), unit, progress
+        )
+    else:
+        failures = execute(
+            _jobs(groups, joints, store, resume), workers, unit, progress
+        )
 
     results, outdated = Results(), set() if resume else failures.keys()
     for run in runs:
@@ -107,6 +117,8 @@ def sweep(
         if run.reference and run.reference.stem not in outdated:
             values = read(_stored_reference, run.reference)
             result = _add_reference(result, values, run, store)
+        if run.search and run.search != result.get("search"):
+            store.save_result(run.stem, result := {**result, "search": run.search})
         results.append(result)
         results.reused += [result] if run.stem in reused else []
     results.reusable = len(stored - reused)
@@ -144,29 +156,77 @@ def _add_reference(
     return result
 
 
+def _jobs(
+    groups: list[list[PlannedRun]], joints: list[Reference], store: Store, resume: bool
+) -> list[Job]:
+    """On this machine, whoever trains a run has its lock, and saves it."""
+    work: list[tuple[Any, Any]] = [
+        *((runs[0].training, partial(_train, runs, store, resume)) for runs in groups),
+        *((own, partial(_train_reference, own, store, resume)) for own in joints),
+    ]
+    return [Job(own.stem, own.units, store.lock(own.stem), do) for own, do in work]
+
+
+def _remote_jobs(
+    groups: list[list[PlannedRun]], joints: list[Reference], store: Store, resume: bool
+) -> list[RemoteJob]:
+    jobs = []
+    for runs in groups:
+        own = runs[0].training
+        compute = partial(_train_remotely, own.run, [run.config for run in runs])
+        jobs.append(
+            RemoteJob(
+                own.stem, own.units, own.data, compute, partial(_save, runs, store)
+            )
+        )
+    for joint in joints:
+        compute = partial(_train_reference_remotely, joint.run)
+        save = partial(_save_reference, joint, store, resume)
+        jobs.append(RemoteJob(joint.stem, joint.units, joint.data, compute, save))
+    return jobs
+
+
 def _train(
     runs: Sequence[PlannedRun], store: Store, resume: bool, on_unit: Progress
 ) -> None:
     # Another command may have done some since this job was planned.
     runs = [run for run in runs if not (resume and _stored_result(store, run))]
     if runs:
-        training = runs[0].training
-        configs = [run.config for run in runs]
-        outcomes = training.run(configs, store.checkpoint(training.stem), on_unit)
-        for run, outcome in zip(runs, outcomes):
-            data: Any = {"seed_data_sha256": run.data} if run.data else {}
-            store.set_aside(run.stem)
-            store.save_result(
-                run.stem, new_result(run.name, run.config, **outcome, **data)
-            )
-        store.drop_checkpoint(training.stem)
+        own, configs = runs[0].training, [run.config for run in runs]
+        _save(
+            runs, store, own.run(own.data, configs, store.checkpoint(own.stem), on_unit)
+        )
+
+
+def _train_remotely(run: Callable[..., Any], configs: Any, data: Any) -> Any:
+    with TemporaryDirectory() as folder:
+        return run(data, configs, Path(folder) / "checkpoint.pt", lambda: None)
+
+
+def _save(runs: Sequence[PlannedRun], store: Store, outcomes: Sequence[Any]) -> None:
+    for run, outcome in zip(runs, outcomes):
+        data: Any = {"seed_data_sha256": run.data} if run.data else {}
+        store.set_aside(run.stem)
+        store.save_result(run.stem, new_result(run.name, run.config, **outcome, **data))
+    store.drop_checkpoint(runs[0].training.stem)
 
 
 def _train_reference(
     reference: Reference, store: Store, resume: bool, on_unit: Progress
 ) -> None:
     if not (resume and reference.is_complete(_stored_reference(store, reference))):
-        values = list(reference.run(on_unit))
-        if not resume:
-            store.set_aside(reference.stem)
-        store.save_reference(reference.stem, reference.config, values)
+        _save_reference(
+            reference, store, resume, reference.run(reference.data, on_unit)
+        )
+
+
+def _train_reference_remotely(run: Callable[..., Any], data: Any) -> list[Any]:
+    return list(run(data, lambda: None))
+
+
+def _save_reference(
+    reference: Reference, store: Store, resume: bool, values: Sequence[float | None]
+) -> None:
+    if not resume:
+        store.set_aside(reference.stem)
+    store.save_reference(reference.stem, reference.config, list(values))

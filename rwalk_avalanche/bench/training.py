@@ -14,9 +14,10 @@ import numpy as np
 import torch
 
 from .. import reference_accuracies, rwalk_metrics
-from ..results.tables import setting_text
+from ..results.cells import setting_text
 from . import checkpoints
 from .config import Config
+from .cost import carried_bytes
 from .data import Data
 from .methods import make_strategy
 from .streams import make_benchmark
@@ -78,12 +79,17 @@ def train(
         parts += [
             plugin for plugin in strategy.plugins if hasattr(plugin, "state_dict")
         ]
-        done, seconds = checkpoints.resume(checkpoint, parts)
+        done, seconds, training_seconds = checkpoints.resume(checkpoint, parts)
         start -= seconds
 
-        def after_task(k: int) -> None:
+        def after_task(k: int, taken: float) -> None:
+            nonlocal training_seconds
+            training_seconds = (
+                None if training_seconds is None else training_seconds + taken
+            )
             if config.can_resume:
-                checkpoints.save(checkpoint, parts, k, time.perf_counter() - start)
+                times = time.perf_counter() - start, training_seconds
+                checkpoints.save(checkpoint, parts, checkpoints.Position(k, *times))
 
         train_tasks(
             strategy,
@@ -94,7 +100,12 @@ def train(
             before_task=partial(_seed, config),
             after_task=after_task,
         )
-    shared = {"seconds": time.perf_counter() - start}
+    shared = {
+        "seconds": time.perf_counter() - start,
+        "training_seconds": training_seconds,
+        "carried_bytes": carried_bytes(strategy),
+        "loss_mask": config.loss_mask,
+    }
     if config.strength == "auto":
         shared["lambdas"] = strategy.plugins[0].lambdas
     streams = ["means" if row["method"] == "icarl" else "test" for row in rows]
@@ -105,7 +116,7 @@ def train(
 
 
 def train_references(
-    config: Config, data: Data, last_only: bool, on_step: Progress
+    config: Config, last_only: bool, data: Data, on_step: Progress
 ) -> list[float | None]:
     """a*_k for a configuration whose method is ``joint``."""
     with _environment(config):

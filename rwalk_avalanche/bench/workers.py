@@ -102,16 +102,24 @@ def _attempts(
 
 def _attempt(job: Job, wait: bool, on_unit: Progress) -> _Attempt:
     try:
-        with _locked(job.lock, wait), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "no QP solver|No loggers specified")
+        with _locked(job.lock, wait), quiet_work():
             job.work(on_unit)
     except Timeout:
         return _Attempt(job.name, was_busy=True)
     except Exception as error:  # one failed run must not cost the others
         return _Attempt(job.name, one_line(error))
+    return _Attempt(job.name)
+
+
+@contextmanager
+def quiet_work() -> Iterator[None]:
+    """Around one job, wherever it runs."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "no QP solver|No loggers specified")
+            yield
     finally:
         gc.collect()  # streams are cyclic, and each run has its own copy of the data
-    return _Attempt(job.name)
 
 
 @contextmanager

@@ -111,7 +111,7 @@ class Regulariser:
         make = kronecker_protection if self.method.is_kronecker else diagonal_protection
         self.protections.append(make(samples, check_number("strength", strength)))
         if strength:
-            self._hold_statistics_of(model)
+            self.held_layers |= _normalisations(model).keys()
         if self.is_verified:
             self._bind(model)
         self._unbind()
@@ -148,10 +148,6 @@ class Regulariser:
             found = [layers[name] for name in new if name in layers]
             self._hooks.enter_context(hold_running_statistics(found))
             self._hooked_layers = set(self.held_layers)
-
-    def _hold_statistics_of(self, model: nn.Module) -> None:
-        layers = named_modules(model).items()
-        self.held_layers |= {n for n, layer in layers if has_running_statistics(layer)}
 
     def release(self) -> None:
         """Between tasks, nothing here keeps a model alive or ties it to a copy."""
@@ -266,10 +262,9 @@ class Regulariser:
         self.task_penalty = method.consolidated(
             earlier, self.statistics, model, draw, seed
         )
-        if (
-            method.is_kronecker and method.strength
-        ):  # the factors are those of eval mode
-            self._hold_statistics_of(model)
+        if method.is_kronecker and method.strength:  # the factors are of eval mode
+            layers = _normalisations(model).items()  # one that never ran stays free
+            self.held_layers |= {name for name, own in layers if own.running_mean.any()}
 
     def _warn_of_divergence(self) -> None:
         for penalty, _ in self.terms():
@@ -428,3 +423,8 @@ class Regulariser:
         self.latest_penalty, self.lambdas = state["latest_penalty"], [*state["lambdas"]]
         self._is_task_checked, self._ended_at = False, None
         self._unbind()
+
+
+def _normalisations(model: nn.Module) -> dict[str, Any]:
+    layers = named_modules(model).items()
+    return {name: layer for name, layer in layers if has_running_statistics(layer)}

@@ -52,7 +52,7 @@ class _AnyLoop(RegulariserHolder):
         Inside the block, the optimizer's ``state_dict`` holds this object's state, so
         a trainer's own checkpoints resume it.
 
-        :param data: the task's dataset or ``DataLoader``, for a per-sample Fisher.
+        :param data: the task's dataset or ``DataLoader``, unless the Fisher is online.
         :param loss_function: of the output and the target, for that Fisher. The
             default is the model's own loss, or else cross-entropy.
         """
@@ -90,7 +90,8 @@ class _AnyLoop(RegulariserHolder):
         It adds strength · Σ (F / max F)·(θ − θ₀)² to the loss, whatever λ is. F is the
         empirical Fisher of the trainable weights, and θ₀ their values now. BatchNorm
         keeps its running statistics, and trains with them. No weight changes here, and
-        a second call adds to the first.
+        a second call adds to the first. With ``fisher="kronecker"``, the term is
+        strength · ½ (θ − θ₀)ᵀ F (θ − θ₀), for that Fisher.
 
         :param data: a dataset or ``DataLoader`` of what the model knows. A batch is
             ``(input, target, ...)``, or a mapping of keyword arguments and ``labels``.

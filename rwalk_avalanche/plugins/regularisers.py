@@ -69,7 +69,8 @@ class RegulariserPlugin(RegulariserHolder, OrderFreePlugin):
         It adds strength · Σ (F / max F)·(θ − θ₀)² to the loss, whatever λ is. F is the
         empirical Fisher of the trainable weights, and θ₀ their values now. BatchNorm
         keeps its running statistics, and trains with them. No weight changes here, and
-        a second call adds to the first.
+        a second call adds to the first. With ``fisher="kronecker"``, the term is
+        strength · ½ (θ − θ₀)ᵀ F (θ − θ₀), for that Fisher.
 
         :param data: a dataset or ``DataLoader`` of what the model knows. A batch is
             ``(input, target, ...)``, or a mapping of keyword arguments and ``labels``.
@@ -296,8 +297,11 @@ class RWalkPlugin(RegulariserPlugin):
     :param eps: ε.
     :param fisher: ``"online"`` is the F above. With ``"empirical"`` (true targets) or
         ``"exact"`` (expected over the model's predictions), the per-sample diagonal
-        replaces F at the end of each experience.
-    :param fisher_samples: the number of samples for that diagonal.
+        replaces F at the end of each experience. ``"kronecker"`` keeps the correlations
+        within each layer, and forgets far less. It has no use for α, and BatchNorm
+        keeps the running statistics of the first task.
+    :param fisher_samples: the number of samples for those: by default 500 for a
+        diagonal, and 2,000 for the Kronecker factors.
 
     Example::
 

@@ -20,6 +20,7 @@ class Results(list):
     :ivar failures: a message for each run or file that failed.
     :ivar reused: the results that were stored already, and so not trained again.
     :ivar reusable: how many stored runs were trained again for lack of ``resume``.
+    :ivar trials: the validation runs of any search, as results of their own.
     """
 
     def __init__(self, results: Iterable[dict[str, Any]] = ()) -> None:
@@ -27,6 +28,14 @@ class Results(list):
         self.failures: list[str] = []
         self.reused: list[dict[str, Any]] = []
         self.reusable = 0
+        self.trials: Results | None = None
+
+    def add(self, other: Results) -> None:
+        """Take in other results, with their failures."""
+        self.extend(other)
+        self.failures += other.failures
+        self.reused += other.reused
+        self.reusable += other.reusable
 
     def table(self) -> str:
         """The means over seeds as text, and which runs were reused."""
@@ -42,6 +51,9 @@ class Results(list):
             for name, found in seeds.items()
         ]
         lines += [could_have_reused(self.reusable)] if self.reusable else []
+        if self.trials and self.trials.failures:
+            count, first = len(self.trials.failures), self.trials.failures[0]
+            lines.append(f"The search went on past {count} failed, such as: {first}")
         return "\n".join([as_text(sections(self)) if self else "No results.", *lines])
 
     def __str__(self) -> str:

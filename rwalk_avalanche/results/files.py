@@ -15,6 +15,7 @@ from typing import Any
 
 from .. import __version__
 from .._atomic import atomic_write
+from ..core.checks import check_count, check_number
 from ..metrics.measures import (
     Matrix,
     Score,
@@ -239,5 +240,13 @@ def _check(result: dict[str, Any]) -> None:
     average_accuracy(accuracy)  # it refuses an empty matrix
     if result["reference"] is not None:
         intransigence(accuracy, result["reference"])
+    for cost in "training_seconds", "carried_bytes":
+        if result.get(cost) is not None:
+            check_number(cost, result[cost])
+    search = result.get("search") or {"trials": 1, "searched": [], "at_edge": []}
+    check_count("its number of trials", search["trials"])
+    keys = [*search["searched"], *search["at_edge"], result.get("loss_mask", "")]
+    if not all(isinstance(key, str) for key in keys):
+        raise ValueError("its search or its loss mask is not named by text")
     if not isinstance(result["name"], str):
         raise ValueError(f"its name is {result['name']!r}")

@@ -16,7 +16,7 @@ from matplotlib.ticker import MaxNLocator
 from ..metrics import measures
 from ..metrics.measures import Score
 from .series import Seed, as_series, score_of
-from .styles import add_legend, styles
+from .styles import MARKERS, add_legend, styles
 
 _NEARBY = 0.03  # of an axis: closer points would hide each other
 
@@ -88,7 +88,7 @@ def _curve(
 ) -> None:
     """Against k, moved a little sideways so that equal values stay visible."""
     tasks = np.arange(1, len(means) + 1) + (place - (of - 1) / 2) * min(0.07, 0.7 / of)
-    axes.plot(tasks, means, markersize=4, linewidth=1.2, **style)
+    axes.plot(tasks, means, markersize=5, linewidth=1.2, **style)
     if np.nansum(deviations):
         axes.vlines(
             tasks, means - deviations, means + deviations, style["color"], lw=0.8
@@ -140,7 +140,7 @@ def plot_tasks(run: Any) -> Figure:
     axes = figure.subplots()
     for j in range(count):
         colour = colormaps["viridis"](0.9 * j / max(1, count - 1))
-        marker = "osD^vPX"[j % 7]
+        marker = MARKERS[j % len(MARKERS)]
         _curve(
             axes, means[:, j], deviations[:, j], j, count, color=colour, marker=marker
         )

@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 
 from .._atomic import atomic_write
 from . import tables
+from .cells import setting_text
 from .files import slug
 from .names import full_name
 from .plots import plot_matrix, plot_measures, plot_plane, plot_tasks
@@ -69,7 +70,7 @@ def labelled(rows: Sequence[TableRow]) -> dict[str, TableRow]:
         for row in group:
             notes = (
                 f"{'λ' if k == 'lambda' else k} "
-                f"{tables.setting_text(row.config.get(k)) or 'none'}"
+                f"{setting_text(row.config.get(k)) or 'none'}"
                 for k in keys
             )
             labels[", ".join([name, *notes])] = row

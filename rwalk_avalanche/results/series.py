@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..metrics.measures import Matrix, Score, as_scored
 from .files import load_result
-from .names import full_name, protocol
+from .names import full_name
 
 
 class Seed(NamedTuple):
@@ -20,7 +20,6 @@ class Seed(NamedTuple):
     name: str = ""
     setting: Any = None  # runs are averaged only if this is equal
     method: str = ""  # decides the colour, if it is known
-    protocol: str = ""  # decides the marker
 
 
 def _is_path(source: Any) -> bool:
@@ -41,7 +40,6 @@ def _seed(source: Any, reference: Any) -> Seed:
         full_name(source),
         {key: value for key, value in config.items() if key != "seed"},
         config.get("method", ""),
-        protocol(source),
     )
 
 

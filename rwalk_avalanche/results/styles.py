@@ -6,13 +6,14 @@ import re
 import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
-from .names import METHODS, PROTOCOLS
+from .names import METHODS
 from .series import Seed
 
 # From the palettes of Okabe and Ito, and of Paul Tol, made for colour-blind readers.
@@ -30,36 +31,30 @@ _COLOURS = {
     "gdumb": "#999999",
 }
 _BY_NAME = {**{name.lower(): key for key, name in METHODS.items()}, "ewc++": "ewc"}
-_MARKERS = dict(zip(PROTOCOLS, "^vosoP"))
+MARKERS = "osD^vPX*<>phd1234+x"
 _LINES = ("-", "--", ":", "-.")
 _LEGEND_ROWS, _LEGEND_WIDTH = 18, 48  # entries in a column, and characters in a line
 
 
 def styles(series: Mapping[str, Sequence[Seed]]) -> list[dict[str, Any]]:
-    """One colour for a method and one marker for a protocol.
+    """One colour for a method, and a marker of its own for each entry.
 
-    Rows that share both, as in a sweep, get lighter shades and other lines.
+    Rows of one method, as in a sweep, get lighter shades and other lines.
     """
     names = [seeds[0].method or name.split(",")[0] for name, seeds in series.items()]
-    methods = [_BY_NAME.get(re.sub("-[sg]$", "", n.lower()), n) for n in names]
+    methods = [_BY_NAME.get(re.sub("(-k)?(-[sg])?$", "", n.lower()), n) for n in names]
     spare = [c for method, c in _COLOURS.items() if method not in methods] or [
         "#777777"
     ]
     others = [method for method in dict.fromkeys(methods) if method not in _COLOURS]
     colours = {**_COLOURS, **{m: spare[i % len(spare)] for i, m in enumerate(others)}}
-    markers = [
-        _MARKERS.get(seeds[0].protocol, "s" if name.endswith("-S") else "o")
-        for name, seeds in zip(names, series.values())
-    ]
-    looks = [(colours[method], marker) for method, marker in zip(methods, markers)]
-    totals, found = Counter(looks), []
-    used: Counter[Any] = Counter()
-    for look in looks:
-        whiteness = 0.75 * used[look] / totals[look]
-        colour = (1 - whiteness) * np.array(to_rgb(look[0])) + whiteness
-        line = _LINES[used[look] % len(_LINES)]
-        found.append({"color": tuple(colour), "marker": look[1], "linestyle": line})
-        used[look] += 1
+    totals, used, found = Counter(colours[m] for m in methods), Counter[str](), []
+    for base, marker in zip((colours[method] for method in methods), cycle(MARKERS)):
+        whiteness = 0.6 * used[base] / totals[base]
+        colour = (1 - whiteness) * np.array(to_rgb(base)) + whiteness
+        line = _LINES[used[base] % len(_LINES)]
+        found.append({"color": tuple(colour), "marker": marker, "linestyle": line})
+        used[base] += 1
     return found
 
 

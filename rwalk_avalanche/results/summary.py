@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -19,6 +21,7 @@ from ..metrics.measures import (
 from .names import METHODS, PROTOCOLS, is_runners, protocol
 
 MEASURES = ["average_accuracy", "forgetting", "intransigence"]
+COSTS = ["training_seconds", "carried_bytes"]
 
 # Settings that a table's title or a row's name already gives.
 _NAMED_ELSEWHERE = {
@@ -42,6 +45,16 @@ class TableRow(NamedTuple):
     @property
     def config(self) -> dict[str, Any]:
         return self.runs[0]["config"]
+
+    @property
+    def search(self) -> Mapping[str, Any]:
+        """What the files say of the search that chose the settings, if one did."""
+        return next(filter(None, (run.get("search") for run in self.runs)), {})
+
+    def mean_of(self, cost: str) -> float:
+        """NaN unless every seed has this cost."""
+        values = [run.get(cost) for run in self.runs]
+        return fmean(math.nan if value is None else value for value in values)
 
     @property
     def score(self) -> Score | None:
@@ -143,6 +156,7 @@ def differing_settings(rows: Sequence[TableRow]) -> list[str]:
         k for k, v in values.items() if v - {min(v)} or is_optional(k) or tells_apart(k)
     ]
     shown = [key for key in ("lambda", "steps") if key in values] + shown
+    shown += [key for row in rows for key in row.search.get("searched", ())]
     distinct = {
         (row.runs[0]["name"], *(repr(row.config.get(k)) for k in shown)) for row in rows
     }

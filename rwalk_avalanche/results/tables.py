@@ -5,131 +5,38 @@ from __future__ import annotations
 import csv
 import io
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import groupby
-from typing import Any, NamedTuple
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from ..core.escaping import csv_text, latex_text, markdown_text
-from .names import full_name, header, is_runners, method_name, protocol, revision_of
+from .cells import Cell, Grid, grid
+from .names import method_name
 from .published import published
-from .summary import (
-    MEASURES,
-    Run,
-    TableRow,
-    differing_settings,
-    measures_of,
-    table_order,
-)
+from .significance import verdicts
+from .summary import COSTS, MEASURES, Run, TableRow, measures_of, table_order
 
 Tables = Mapping[str, Sequence[TableRow]]
 
-_MEASURE_HEADERS = ["A (%)", "F (points)", "I (points)"]
 _LATEX_SIGNS = {"±": r"$\pm$", "λ": r"$\lambda$", "α": r"$\alpha$", "ε": r"$\epsilon$"}
 
 
-class _Grid(NamedTuple):
-    """A table's text, without its empty columns."""
-
-    headers: list[str]
-    groups: dict[str, list[list[str]]]  # the lines of each protocol
-    note: str
-
-
-def setting_text(value: Any) -> str:
-    """A setting as a cell."""
-    if isinstance(value, float):
-        short = f"{value:g}"
-        return short if float(short) == value else repr(value)
-    return "" if value is None else str(value)
-
-
-def _percent(*fractions: float) -> str:
-    known = (fraction for fraction in fractions if not math.isnan(fraction))
-    return " ± ".join(f"{round(100 * fraction, 1) + 0:.1f}" for fraction in known)
-
-
-def _as_it_is(*values: float) -> str:
-    return " ± ".join(f"{value + 0:.4g}" for value in values if not math.isnan(value))
-
-
-def _line(row: TableRow, settings: list[str], name: Callable[[Run], str]) -> list[str]:
-    values = {**row.config, "exemplars": row.config.get("exemplars") or None}
-    return [
-        name(row.runs[0]),
-        *(setting_text(values.get(key)) for key in settings),
-        str(len(row.runs)),
-        *map(_as_it_is if row.score else _percent, row.means, row.deviations),
-        " / ".join(map(_percent, published(row.config) or ())),
-    ]
-
-
-def _grid(rows: Sequence[TableRow], name: Callable[[Run], str] = full_name) -> _Grid:
-    settings = differing_settings(rows)
-    headers = ["Method", *map(header, settings), "Seeds"]
-    headers += [h[0] if rows[0].score else h for h in _MEASURE_HEADERS]
-    lines = [_line(row, settings, name) for row in rows]
-    filled = [any(column) for column in zip(*lines)]
-    headers, *lines = (
-        [cell for cell, keep in zip(line, filled) if keep]
-        for line in ([*headers, "Paper A / F / I"], *lines)
-    )
-    by_protocol = groupby(zip(rows, lines), lambda pair: protocol(pair[0].runs[0]))
-    groups = {key: [line for _, line in pairs] for key, pairs in by_protocol}
-    return _Grid(headers, groups, _note(rows, headers))
-
-
-def _note(rows: Sequence[TableRow], headers: list[str]) -> str:
-    meanings = "average accuracy", "forgetting", "intransigence"
-    shown = [f"{h[0]}: {m}" for h, m in zip(_MEASURE_HEADERS, meanings) if h in headers]
-    sentences = [f"{'; '.join(shown)}, after the last task."]
-    if any(len(row.runs) > 1 for row in rows):
-        sentences.append("± is the standard deviation over seeds.")
-    names = [method_name(row.runs[0]) for row in rows if is_runners(row.runs[0])]
-    if any("-K" in name for name in names):
-        sentences.append("-K marks the Kronecker-factored Fisher.")
-    if any(name.endswith("-S") for name in names):
-        sentences.append("-S marks a method that replays stored samples.")
-    if any(name.endswith("-G") for name in names):
-        sentences.append("-G marks one that replays draws from Gaussians.")
-    if any(_has_unequal_reference(run) for row in rows for run in row.runs):
-        sentences.append(
-            "Some references had other steps or augmentation than their method, so "
-            "that I is wrong: run those rows again to correct it."
-        )
-    if outdated := [
-        full_name(row.runs[0]) for row in rows if _is_outdated(row.runs[0])
-    ]:
-        sentences.append(
-            f"These rows predate a correction, and should be run again: "
-            f"{'; '.join(dict.fromkeys(outdated))}."
-        )
-    return " ".join(sentences)
-
-
-def _is_outdated(run: Run) -> bool:
-    config = run["config"]
-    return is_runners(run) and config.get("revision") != revision_of(config)
-
-
-def _has_unequal_reference(run: Run) -> bool:
-    joint = run.get("reference_config") or {}
-    return (
-        is_runners(run)
-        and bool(joint)
-        and any(joint.get(k) != run["config"].get(k) for k in ("steps", "augment"))
-    )
+def _note_with_bold(table: Grid) -> str:
+    if not any(cell.is_bold for line in table.lines for cell in line):
+        return table.note
+    return f"{table.note} Bold marks the best, and all that cannot be told from it."
 
 
 def as_text(tables: Tables) -> str:
     """For a terminal."""
     blocks = []
     for title, rows in tables.items():
-        headers, groups, note = _grid(rows)
-        headers = [{"λ": "Lambda", "α": "Alpha", "ε": "Eps"}.get(h, h) for h in headers]
-        every_line = [headers, *(line for lines in groups.values() for line in lines)]
+        table, spelt = grid(rows), {"λ": "Lambda", "α": "Alpha", "ε": "Eps"}
+        every_line = [[spelt.get(heading, heading) for heading in table.headers]]
+        every_line += [[cell.text for cell in line] for line in table.lines]
         widths = [max(map(len, column)) for column in zip(*every_line)]
         text = (_aligned(line, widths) for line in every_line)
-        blocks.append("\n".join([title, *text, note]))
+        blocks.append("\n".join([title, *text, table.note]))
     return "\n\n".join(blocks)
 
 
@@ -142,35 +49,28 @@ def as_markdown(tables: Tables) -> str:
     """A heading, a table and its note for each section."""
     blocks = []
     for title, rows in tables.items():
-        headers, groups, note = _grid(rows)
+        table = grid(rows)
+        headers, note = table.headers, _note_with_bold(table).replace("*", r"\*")
         cells = [[*map(markdown_text, headers)], ["---", *["---:"] * len(headers[1:])]]
-        for lines in groups.values():
-            cells += [[*map(markdown_text, line)] for line in lines]
+        cells += [[*map(_markdown_cell, line)] for line in table.lines]
         body = "".join(f"| {' | '.join(line)} |\n" for line in cells)
         blocks.append(f"### {markdown_text(title)}\n\n{body}\n{note}\n")
     return "\n".join(blocks)
+
+
+def _markdown_cell(cell: Cell) -> str:
+    return (
+        f"**{markdown_text(cell.text)}**" if cell.is_bold else markdown_text(cell.text)
+    )
 
 
 def _latex(text: str) -> str:
     return "".join(_LATEX_SIGNS.get(sign, sign) for sign in latex_text(text))
 
 
-def _with_best_in_bold(headers: list[str], lines: list[list[str]]) -> list[list[str]]:
-    cells = [[*map(_latex, line)] for line in lines]
-    for name, best in zip(_MEASURE_HEADERS, (max, min, min)):
-        if name not in headers:
-            continue
-        column = headers.index(name)
-        means = {
-            i: float(line[column].split()[0])
-            for i, line in enumerate(lines)
-            if line[column]
-        }
-        winner = best(means.values()) if len(means) > 1 else None
-        for i, mean in means.items():
-            cell = cells[i][column].replace("-", "$-$")
-            cells[i][column] = rf"\textbf{{{cell}}}" if mean == winner else cell
-    return cells
+def _latex_cell(cell: Cell) -> str:
+    text = re.sub(r"^-(?=\d)", "$-$", _latex(cell.text))
+    return rf"\textbf{{{text}}}" if cell.is_bold else text
 
 
 def as_latex(tables: Tables) -> str:
@@ -179,8 +79,8 @@ def as_latex(tables: Tables) -> str:
         r"% Needs \usepackage{booktabs}. With graphicx, a wide table shrinks to fit."
     ]
     for title, rows in tables.items():
-        headers, groups, note = _grid(rows, method_name)
-        caption = _latex(f"{title}. {note} The best of each group is in bold.")
+        headers, groups, _ = table = grid(rows, method_name)
+        caption = _latex(f"{title}. {_note_with_bold(table)}")
         text += [
             r"\begin{table}",
             r"\centering\small\providecommand{\resizebox}[3]{#3}",
@@ -197,8 +97,7 @@ def as_latex(tables: Tables) -> str:
             ]
             # The braces keep a leading * from joining the line break before it.
             text += [
-                "{}" + " & ".join(line) + r" \\"
-                for line in _with_best_in_bold(headers, lines)
+                "{}" + " & ".join(map(_latex_cell, line)) + r" \\" for line in lines
             ]
         text += [r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""]
     return "\n".join(text)
@@ -207,7 +106,8 @@ def as_latex(tables: Tables) -> str:
 def row_records(tables: Tables) -> list[dict[str, Any]]:
     """Each row's name, settings and measures, as fractions."""
     records = []
-    for row in (row for rows in tables.values() for row in rows):
+    tested = (zip(rows, verdicts(rows, MEASURES[0])) for rows in tables.values())
+    for row, verdict in (pair for pairs in tested for pair in pairs):
         record = {"name": row.runs[0]["name"], **row.config, "seeds": len(row.runs)}
         record.pop("seed", None)
         a, f, i = published(row.config) or (None, None, None)
@@ -217,7 +117,8 @@ def row_records(tables: Tables) -> list[dict[str, Any]]:
             record.update(
                 {name: mean, f"{name}_std": deviation, f"{name}_published": figure}
             )
-        records.append(record)
+        costs = {key: row.mean_of(key) for key in COSTS}
+        records.append({**record, "p": verdict.p, **costs, **_how_trained(row.runs[0])})
     return records
 
 
@@ -226,7 +127,22 @@ def run_records(results: Iterable[Run]) -> list[dict[str, Any]]:
     runs = sorted(
         results, key=lambda run: [*table_order(run), run["config"].get("seed", 0)]
     )
-    return [{**run["config"], **measures_of(run)} for run in runs]
+    return [
+        {
+            **run["config"],
+            **measures_of(run),
+            **{key: run[key] for key in COSTS if key in run},
+            **_how_trained(run),
+        }
+        for run in runs
+    ]
+
+
+def _how_trained(run: Run) -> dict[str, Any]:
+    found = {"loss_mask": run["loss_mask"]} if "loss_mask" in run else {}
+    if search := run.get("search"):
+        found.update(trials=search["trials"], at_edge=" ".join(search["at_edge"]))
+    return found
 
 
 def as_csv(records: Sequence[Mapping[str, Any]]) -> str:

@@ -215,7 +215,7 @@ def test_a_sketch_is_exact_at_low_rank_and_never_too_large(rank, monkeypatch):
     monkeypatch.setattr(factors, "_WIDEST_EXACT", 16)
     monkeypatch.setattr(factors, "_SKETCH_COLUMNS", 8)
     rows, total = torch.randn(50, rank) @ torch.randn(rank, 40), OuterSum(
-        40, torch.ones(1), 0
+        40, torch.ones(1), torch.randn
     )
     for part in rows.split(16):
         total.add(part)
@@ -233,7 +233,7 @@ def test_merged_tasks_have_the_partial_traces_of_their_sum_in_any_order(seed):
     total = sum(torch.kron(g.matrix, a.matrix) for g, a in terms).view(3, 4, 3, 4)
     for first, *others in terms, terms[::-1]:
         for term in others:
-            first = merged([first, term], (3, 4))
+            first = merged([first, term], (3, 4), 12)
         ours = torch.kron(first[0].dense(), first[1].dense()).view(3, 4, 3, 4)
         for trace in "iaja->ij", "iaib->ab":
             assert error(torch.einsum(trace, ours), torch.einsum(trace, total)) < 1e-9

@@ -182,6 +182,27 @@ def test_rwalk_adds_its_score_to_the_fisher():
     assert gap(ours.importance, expected) < 1e-5
 
 
+def test_a_layer_that_can_no_longer_be_factored_is_refused():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    task(rwalk := RWalk(network(), fisher="kronecker"))
+    rwalk.model[6].__class__ = Doubled
+    with pytest.raises(ValueError, match="'6', which is now of a kind"):
+        task(rwalk)
+
+
+def test_a_batch_norm_that_no_task_has_used_stays_free():
+    model = network()
+    model[0].spare = nn.BatchNorm1d(3)
+    task(rwalk := RWalk(model, fisher="kronecker"))
+    with rwalk.task(optimizer := ADAM(model.parameters()), IMAGES):
+        model[0].spare(torch.randn(4, 3)).square().sum().backward()
+        optimizer.step()
+    assert model[0].spare.running_mean.any()
+
+
 def test_batch_norm_keeps_the_statistics_of_the_first_task():
     means = []
     note = on(

@@ -39,7 +39,7 @@ def on_cpu(s):
 
 
 @pytest.mark.parametrize("model", [mlp, growing, Recurrent])
-@pytest.mark.parametrize("fisher", ["online", "exact"])
+@pytest.mark.parametrize("fisher", ["online", "exact", "kronecker"])
 def test_equals_the_cpu(model, fisher):
     def run(device):
         plugins = [

@@ -39,7 +39,7 @@ def args(tmp_path):
             for n in range(count)
         ]
 
-    splits = {"train": sentences(100), "val": sentences(5)}
+    splits = {"train": sentences(100), "val": sentences(5), "test": sentences(2)}
     (tmp_path / "data_full.json").write_text(json.dumps(splits))
     domains = {"first": INTENTS[:2], "second": INTENTS[2:]}
     (tmp_path / "domains.json").write_text(json.dumps(domains))
@@ -59,6 +59,16 @@ def test_a_row_learns_both_domains(script, args, row):
     settings = {**script.ROWS[row], "head_rate": 0.02}
     (result,) = script.run(args, {row: settings}, "val")
     assert result["average_accuracy"] > 0.9
+
+
+def test_the_search_chooses_the_rate_on_the_validation_split(script, args):
+    rows, space = {"Gaussians": script.ROWS["Gaussians"]}, {
+        "rate": [1e-5],
+        "strength": [1],
+    }
+    (result,) = script.run(args, rows, "test", space)
+    assert result["config"]["rate"] == 1e-5 and "strength" not in result["config"]
+    assert len(list(args.out.glob("trials/*.json"))) == 1
 
 
 def test_with_lora_the_penalty_holds_adapters_and_head_alone(script, args):

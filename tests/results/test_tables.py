@@ -46,13 +46,10 @@ def test_markdown_has_units_and_the_settings_that_differ(folder):
     assert "± is the standard deviation" in lines[-1]
 
 
-def test_latex_has_the_best_of_each_group_in_bold(folder):
+def test_latex_has_a_group_for_each_protocol(folder):
     text = (folder / "report/table.tex").read_text("utf-8")
-    assert (
-        r"{}=Other & 0.001 & 1 & \textbf{80.0} & \textbf{20.0} & \textbf{10.0} \\"
-        in text
-    )
-    assert r"& 75.0 & 20.0 & 20.0 \\" in text and text.count(r"\midrule") == 2
+    assert r"{}=Other & 0.001 & 1 & 80.0 & 20.0 & 20.0 \\" in text
+    assert text.count(r"\midrule") == 2
 
 
 def test_csv_text_stays_text(folder):

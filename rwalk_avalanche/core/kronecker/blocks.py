@@ -21,7 +21,7 @@ _DAMPING = 0.1
 _POSITION_POWER = 0.6
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Block:
     """tr(G·ΔW·A·ΔWᵀ) + Σ score·ΔW². Its tensors are never changed in place.
 
@@ -70,6 +70,8 @@ class Block:
         """On the weight's device, in at least single precision."""
         dtype = torch.promote_types(weight.dtype, torch.float32)
         like = self.anchor.to(weight.device, dtype)
+        if like is self.anchor:
+            return self
         return replace(
             self,
             outputs=self.outputs.to(like),
@@ -99,12 +101,14 @@ def task_term(fisher: LayerFisher, weight: float) -> tuple[Factor, Factor]:
 
 
 def merged(
-    terms: list[tuple[Factor, Factor]], shape: tuple[int, int]
+    terms: list[tuple[Factor, Factor]], shape: tuple[int, int], weights: int
 ) -> tuple[Factor, Factor] | None:
     """One G ⊗ A in place of the sum of the terms, or None if that sum is zero.
 
     G = Σ tr(Aₜ)·Gₜ, and A = Σ tr(Gₜ)·Aₜ / Σ tr(Gₜ)·tr(Aₜ). The product then has the
     sum's partial traces on both sides, whatever the order of the tasks.
+
+    :param weights: the size of what a step multiplies the factors with.
     """
     total = sum(g.trace() * a.trace() for g, a in terms)
     if not total:
@@ -113,6 +117,6 @@ def merged(
     outputs = [g.scaled(a.trace()).resized(height) for g, a in terms]
     inputs = [a.scaled(g.trace() / total).resized(width) for g, a in terms]
     return (
-        summed(outputs, rank_for(height, height * width)),
-        summed(inputs, rank_for(width, height * width)),
+        summed(outputs, rank_for(height, weights)),
+        summed(inputs, rank_for(width, weights)),
     )

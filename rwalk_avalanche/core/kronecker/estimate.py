@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +27,7 @@ from .layers import Layer, layers_of
 from .probes import probe
 
 # A batch has at most so many samples and outputs. Each gives one draw of the diagonal.
-_MOST_SAMPLES, _MOST_OUTPUTS = 32, 2**24
+_MOST_SAMPLES, _MOST_OUTPUTS = 32, 2**23
 
 
 class LayerFisher(NamedTuple):
@@ -60,7 +60,7 @@ def kronecker_fisher(
 ) -> Estimate:
     """The mean over the samples of all ranks. Batches that are not finite are left out.
 
-    :param known: the layers to include even if they are frozen.
+    :param known: the layers to include even if they are frozen or shared by now.
     :raises ValueError: if no batch has a finite gradient.
     """
     refuse_batch_statistics(samples.model)
@@ -73,7 +73,7 @@ def kronecker_fisher(
         }
         with own_randomness(seed):
             survey = _surveyed(samples, batches(), layers)
-            factored = survey.called - survey.shared
+            factored = survey.called - {n for n in survey.shared if n not in known}
             sums = _Sums(model, {n: layers[n] for n in sorted(factored)}, seed)
             classes = torch.tensor(sorted(survey.classes), dtype=torch.long)
             with _calls_watched(sums.layers, sums.note_call):
@@ -156,8 +156,10 @@ class _Sums:
         inside = {id(p) for own in layers.values() for p in own.module.parameters()}
         others = {n: p for n, p in self._parameters.items() if id(p) not in inside}
         self._squares = {n: _zeros(p, p.shape) for n, p in as_real(others).items()}
+        same_on_all_ranks = torch.Generator().manual_seed(seed)
+        draw = cache(partial(torch.randn, generator=same_on_all_ranks))
         self._sides = {
-            name: [OuterSum(n, _zeros(layer.weight, ()), seed) for n in layer.shape]
+            name: [OuterSum(n, _zeros(layer.weight, ()), draw) for n in layer.shape]
             for name, layer in layers.items()
         }
         self._positions: Counter[str] = Counter()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,7 +18,10 @@ _WIDEST_EXACT, _SKETCH_COLUMNS = 1024, 512
 
 
 def rank_for(width: int, weights: int) -> int | None:
-    """The rank of a factor in a layer of so many weights, or None to keep it whole."""
+    """The rank of a factor, or None to keep it whole.
+
+    :param weights: how many a step multiplies it with.
+    """
     cost = min(max(_COST_A_WEIGHT, _COST_A_LAYER // weights), _WIDEST_EXACT)
     return None if width <= cost else cost // 2
 
@@ -116,15 +119,16 @@ class OuterSum:
     S·Z·(Zᵀ·S·Z)⁺·Zᵀ·S, which never exceeds S, and equals it if its rank is low.
 
     :ivar totals: the tensors to add up over the processes.
+    :param draw: gives Z of a shape. Sums may share one.
     """
 
-    def __init__(self, width: int, like: Tensor, seed: int) -> None:
+    def __init__(self, width: int, like: Tensor, draw: Callable[..., Tensor]) -> None:
         self._directions: Tensor | None = None
         if width <= _WIDEST_EXACT:
             self.totals = [like.new_zeros(width, width)]
         else:
-            shape, draws = (width, _SKETCH_COLUMNS), torch.Generator().manual_seed(seed)
-            self._directions = torch.randn(shape, generator=draws).to(like)
+            shape = width, _SKETCH_COLUMNS
+            self._directions = draw(shape).to(like)
             self.totals = [like.new_zeros(shape), like.new_zeros(width)]
 
     def add(self, rows: Tensor, weight: float = 1) -> None:

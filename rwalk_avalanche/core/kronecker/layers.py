@@ -7,6 +7,7 @@ same ``forward``. The weight must be a real parameter, and not computed from oth
 
 from __future__ import annotations
 
+import math
 import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -69,6 +70,13 @@ class Layer:
     def shape(self) -> tuple[int, int]:
         """Of the matrix, whose first column is the bias, if there is one."""
         return len(self.weight), self.weight[0].numel() + (self.bias is not None)
+
+    @property
+    def trained_weights(self) -> int:
+        """The size of the adapters above a frozen base, and otherwise that of W."""
+        is_frozen = not any(own.requires_grad for own in self.base.parameters())
+        adapted = sum(own.up.numel() + own.down.numel() for own in self.adapters())
+        return adapted if is_frozen and adapted else math.prod(self.shape)
 
     def oriented(self, weight: Tensor) -> Tensor:
         return weight.T if self.is_transposed else weight
@@ -160,7 +168,7 @@ def layers_of(model: nn.Module) -> dict[str, Layer]:
         for part in child.modules()
     }
     return {
-        name.replace(_PEFT_PREFIX, "", 1): layer
+        name.replace(_PEFT_PREFIX, "", 1).removesuffix("._orig_mod"): layer
         for name, module in modules.items()
         if id(module) not in inside_tuners and (layer := _as_layer(module))
     }

@@ -62,10 +62,18 @@ class KroneckerPenalty(Penalty):
         return fisher
 
     def _layers_in(self, model: nn.Module) -> dict[str, Layer]:
-        layers = layers_of(model).items() if self.blocks else ()
-        return {
-            n: own for n, own in layers if n in self.blocks and self.blocks[n].fits(own)
-        }
+        """The layers that have a block. One that has been removed may come back."""
+        if not self.blocks:
+            return {}
+        layers, weights = layers_of(model), named_parameters(model)
+        for name, block in self.blocks.items():
+            if name not in layers and block.names[0] in weights:
+                raise ValueError(
+                    f"the Kronecker penalty holds the layer {name!r}, which is now of a "
+                    f"kind that cannot be factored: start a new regulariser"
+                )
+        known = ((name, own) for name, own in layers.items() if name in self.blocks)
+        return {name: own for name, own in known if self.blocks[name].fits(own)}
 
     def held_names(self, model: nn.Module) -> list[str]:
         layers, names = self._layers_in(model), _names_by_id(model)
@@ -150,9 +158,14 @@ class KroneckerPenalty(Penalty):
         inside = {names[id(p)] for layer in factored for p in layer.module.parameters()}
         inside.update(name for block in result.blocks.values() for name in block.names)
         others = as_real(tracked(model, self.rest.anchor)).items()
-        others_by_name = {name: p for name, p in others if name not in inside}
+        others_by_name = {
+            name: p
+            for name, p in others
+            if name not in inside or name in self.rest.anchor
+        }
         result.rest = DiagonalPenalty.from_state(self.rest.state_dict())
         result.rest_fisher = dict(self.rest_fisher)
+        score = {name: own for name, own in score.items() if name not in inside}
         result._add_to_rest(others_by_name, fisher.diagonal, weight, score)
         return result
 
@@ -215,7 +228,7 @@ def _next_block(
     earlier = earlier.to(layer.weight) if earlier and earlier.fits(layer) else None
     terms = [(earlier.outputs, earlier.inputs)] if earlier else []
     terms += [task_term(fisher, weight)] if fisher else []
-    if not (factors := merged(terms, layer.shape)):
+    if not (factors := merged(terms, layer.shape, layer.trained_weights)):
         return None
     is_head = any(own.is_head for own in (earlier, fisher) if own)
     scores = _score_of(layer, [score.get(name) for name in names])

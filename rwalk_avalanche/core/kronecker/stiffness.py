@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from .blocks import Block
 from .factors import Factor
 from .held_layer import HeldLayer
 
@@ -27,6 +29,23 @@ class _Spectrum(NamedTuple):
         return cls(vectors.to(factors[0].matrix), values.to(factors[0].matrix))
 
 
+# An online stream binds the penalty anew for each small part of a task.
+_latest_spectra: WeakKeyDictionary[Block, Any] = WeakKeyDictionary()
+
+
+def _spectra(
+    blocks: list[tuple[Block, float]], shape: tuple[int, int], start: int
+) -> list[_Spectrum]:
+    """Of Σ Gₜ, and of Σ Aₜ from column ``start``."""
+    (first, weight), *others = blocks
+    key, (height, width) = (weight, others, shape, start), shape
+    if _latest_spectra.get(first, [None])[0] != key:
+        outputs = [own.outputs.scaled(w).resized(height) for own, w in blocks]
+        inputs = [own.inputs.resized(width, start) for own, _ in blocks]
+        _latest_spectra[first] = key, *map(_Spectrum.above, (outputs, inputs))
+    return _latest_spectra[first][1:]
+
+
 class LayerStiffness:
     """A bound on the Ω of all the terms on one layer: Σ Gₜ ⊗ Aₜ ≤ (Σ Gₜ) ⊗ (Σ Aₜ).
 
@@ -43,13 +62,10 @@ class LayerStiffness:
     ) -> None:
         self._held = terms[0][0]
         layer, blocks = self._held.layer, [(own.block, w) for own, w in terms]
-        height, width = layer.shape
         self._moves_weight = id(layer.base.weight) in trained
         self._moves_bias = id(layer.bias) in trained
         start = int(layer.bias is not None and not self._moves_bias)
-        outputs = [own.outputs.scaled(w).resized(height) for own, w in blocks]
-        inputs = [own.inputs.resized(width, start) for own, _ in blocks]
-        self._outputs, self._inputs = map(_Spectrum.above, (outputs, inputs))
+        self._outputs, self._inputs = _spectra(blocks, layer.shape, start)
         scores = (
             w * float(own.score.max()) for own, w in blocks if own.score is not None
         )

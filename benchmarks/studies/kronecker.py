@@ -1,0 +1,34 @@
+"""The Kronecker penalty at its default λ, a third of it and three times it.
+
+They run on the validation split. CIFAR-100's trials are short, at half the resolution,
+and beside as many of the diagonal.
+"""
+
+import numpy as np
+
+from benchmarks.runs import VALIDATION_SEEDS, parse, run, save
+from rwalk_avalanche.bench.data import load_data
+
+KRONECKER = "run --validation --fisher kronecker"
+SHORT = "--tasks 10 --steps 500 --optimizer soap --lr 2e-3"
+SHORT += " --augment shift-flip --delta-t 50"
+
+args = parse(__doc__, seeds=None)
+if args.dataset == "mnist":
+    commands = [f"{KRONECKER} --head multi --lambda 0.03 0.1 0.3"]
+    results = run(args, commands, VALIDATION_SEEDS[:2])
+else:
+    data, half = load_data("cifar100", args.data_root), args.work / "cifar100-half.npz"
+    pixels = data.x.reshape(-1, 3, 16, 2, 16, 2).mean((3, 5)).round().astype("uint8")
+    x, y = (np.split(own, [data.train_size]) for own in (pixels, data.y))
+    args.work.mkdir(parents=True, exist_ok=True)
+    np.savez(half, x_train=x[0], y_train=y[0], x_test=x[1], y_test=y[1])
+    commands = [
+        f"run --validation {SHORT} --head multi --lambda 10 30 100",
+        f"{KRONECKER} {SHORT} --head multi --lambda 0.03 0.1 0.3",
+        f"run --validation {SHORT} --exemplars 25 --lambda 1",
+        f"{KRONECKER} {SHORT} --exemplars 25",
+    ]
+    args.dataset = str(half)
+    results, args.dataset = run(args, commands, VALIDATION_SEEDS[:1]), "cifar100"
+save(args, "kronecker", results)

@@ -1,0 +1,235 @@
+"""The search of ``compare`` and of ``rwalk-bench``, and the cost columns."""
+
+import json
+
+import pytest
+import torch
+from avalanche.training.plugins import LwFPlugin, ReplayPlugin
+from helpers import SGD, Heads, benchmark, benchmark_of, dataset, on, strategy
+from optuna.distributions import FloatDistribution, IntDistribution
+
+from rwalk_avalanche import (
+    ExemplarReplayPlugin,
+    LossMaskPlugin,
+    Method,
+    RWalkPlugin,
+    compare,
+    load_results,
+)
+from rwalk_avalanche.bench.cli import main
+from rwalk_avalanche.bench.search import Search, choose
+from rwalk_avalanche.bench.sweep import PlannedRun
+from rwalk_avalanche.results.collection import Results
+
+TWO_TASKS = (0, 1), (2, 3)
+MADE = []
+
+
+def make(lr=0.1, **others):
+    MADE.append({"lr": lr, **others})
+    if lr < 0:
+        raise RuntimeError("no such rate")
+    return strategy([LossMaskPlugin()], optimizer=lambda p: SGD(p, lr=lr))
+
+
+@pytest.fixture
+def run(tmp_path):
+    MADE.clear()
+    options = {"out": tmp_path, "head": "multi", "progress": False}
+    return lambda methods, data=None, **more: compare(
+        methods, data or benchmark(TWO_TASKS), **{**options, **more}
+    )
+
+
+def test_the_best_trial_is_trained_past_those_that_fail(run, tmp_path):
+    methods = {
+        "Mine": Method(make, {"width": 7}, {"lr": [1e-9, 0.2, -1, 1e38]}),
+        "Hopeless": Method(make, search={"lr": [-1, -2]}),
+        "Bare": make,
+    }
+    results = run(methods, seeds=[0, 1])
+    mine = [r for r in results if r["config"]["method"] == "Mine"]
+    assert [(r["config"]["lr"], r["config"]["width"]) for r in mine] == [(0.2, 7)] * 2
+    assert mine[0]["search"]["trials"] == 4 and mine[0]["search"]["at_edge"] == []
+    assert mine[0]["search"]["validation_accuracy"] == max(
+        trial["average_accuracy"] for trial in results.trials
+    )
+    (failure,) = results.failures
+    assert "Hopeless failed in all its trials" in failure and "no such rate" in failure
+    assert {trial["config"]["stream"] for trial in results.trials} == {"valid"}
+    assert len(load_results(tmp_path)) == 4 and "The search went on past" in str(
+        results
+    )
+    assert results.to_pandas().set_index("name").lr["Mine, multi-head"] == 0.2
+
+
+def test_stored_trials_are_resumed_and_an_edge_is_marked(run):
+    methods = {"Mine": Method(make, search={"lr": [1e-9, 1e-8, 0.2], "a": ["x"]})}
+    first = run(methods)
+    MADE.clear()
+    again = run(methods, resume=True)
+    assert not MADE and again[0] == first[0] and len(again.trials.reused) == 3
+    assert " 0.2* " in str(again) and "* was chosen at the edge" in str(again)
+
+
+@pytest.mark.parametrize("reported", ["test", "valid"])
+def test_without_a_validation_stream_it_holds_out_part_of_each_task(run, reported):
+    data, events = benchmark(TWO_TASKS, tasks=[0, 1], each=20), []
+
+    def noted(x):
+        events.append("read")
+        return x
+
+    class Watched(torch.utils.data.TensorDataset):
+        def __getitem__(self, index):
+            return noted(super().__getitem__(index))
+
+    tests = []
+    for task, experience in enumerate(data.test_stream):
+        x, y, _ = torch.utils.data.default_collate(list(experience.dataset))
+        tests.append(dataset(x, y, task, kind=Watched))
+    trains = [experience.dataset for experience in data.train_stream]
+    data = benchmark_of(**{"train": trains, reported: tests})
+    seen = {"train": set(), "eval": set()}
+
+    def make(lr):
+        events.append("made")
+        is_trial = events.count("made") <= 2
+
+        def note(phase):
+            return lambda s: is_trial and seen[phase].update(s.mb_x[:, 0].tolist())
+
+        plugin = on(before_forward=note("train"), before_eval_forward=note("eval"))
+        return strategy([plugin], Heads, lambda p: SGD(p, lr=lr), eval_every=1)
+
+    events.clear()
+    options = {"eval_streams": [data.streams[reported]]}
+    method = Method(make, search={"lr": [0.1, 0.2]})
+    results = run({"Mine": method}, data, stream=reported, train_options=options)
+    assert events[:3] == ["made", "made", "read"] and not results.failures
+    assert (len(seen["train"]), len(seen["eval"])) == (72, 8)
+    assert not seen["train"] & seen["eval"]
+
+
+def searched(space, trials, score):
+    """The settings that a search tries, and its choice, without any training."""
+    tried = []
+
+    def plan(settings):
+        return [PlannedRun(repr(settings), "", settings, None, None)]
+
+    def train(runs):
+        tried.extend(run.config for run in runs)
+        return Results(
+            {"config": r.config, "average_accuracy": score(**r.config)} for r in runs
+        )
+
+    return tried, choose([Search("", space, plan)], trials, train)[0][0]
+
+
+@pytest.mark.parametrize(
+    "space, trials, count",
+    [
+        ({"a": [1, 2, 3], "b": ["x", None]}, 12, 6),
+        ({"a": range(13), "b": ["x"]}, 12, 12),
+        ({"a": IntDistribution(1, 3), "b": [[1], [2]]}, 12, 6),
+        ({"a": FloatDistribution(0.01, 100, log=True), "b": [1, 2]}, 7, 7),
+    ],
+)
+def test_a_search_is_seeded_and_tries_nothing_twice(space, trials, count):
+    def score(a, b):
+        return 1 / (1 + abs(a - 2))
+
+    (tried, choice), again = (searched(space, trials, score) for _ in range(2))
+    assert (tried, choice) == again and len(set(map(repr, tried))) == len(
+        tried
+    ) == count
+    assert choice.settings == max(tried, key=lambda own: score(**own))
+
+
+def test_later_trials_come_nearer_to_the_best_and_mark_the_end_of_a_range():
+    tried, choice = searched({"a": FloatDistribution(0, 1)}, 30, lambda a: a)
+    early, late = (sum(own["a"] for own in half) for half in (tried[:15], tried[15:]))
+    assert late > early + 2 and choice.record["at_edge"] == ["a"]
+
+
+@pytest.mark.parametrize(
+    "search, cause",
+    [
+        ({"lr": 0.1}, "a list of values"),
+        ({"lr": []}, "a list of values"),
+        ({"width": [1]}, "both in its settings"),
+        ({"seed": [1]}, "settings cannot have seed"),
+        ({"kind": [1, object()]}, "a setting must be"),
+    ],
+)
+def test_a_bad_search_is_refused_before_any_training(run, search, cause):
+    with pytest.raises(ValueError, match=cause):
+        run({"Good": make, "Bad": Method(make, {"width": 7}, search)})
+    assert not MADE
+
+
+def test_the_table_has_the_costs_and_the_mask(run):
+    plugins = {
+        "Plain": list,
+        "Ours": lambda: [ExemplarReplayPlugin(3), LossMaskPlugin("single")],
+        "Stock": lambda: [ReplayPlugin(12)],
+        "LwF": lambda: [LwFPlugin(), LossMaskPlugin()],
+        "RWalk": lambda: [RWalkPlugin()],
+    }
+    results = run({name: lambda p=p: strategy(p()) for name, p in plugins.items()})
+    table, model = results.to_pandas().set_index("method"), 4 * (42 + 48)
+    assert table.loss_mask.tolist() == ["none", "seen", "none", "task", "none"]
+    carried = table.carried_bytes
+    assert [carried[name] for name in ("Plain", "Stock", "RWalk")] == [
+        0,
+        240,
+        8 * model,
+    ]
+    assert 240 <= carried["Ours"] < 500 and model <= carried["LwF"] <= 2 * model
+    assert all(0 < r["training_seconds"] < r["seconds"] + 0.01 for r in results)
+    assert all(own in str(results) for own in ("Training (s)", "(MB)", "to the task"))
+
+
+def test_intransigence_can_be_had_for_every_task(run):
+    last, every = (
+        run({"Mine": make}, reference=make, intransigence=which, resume=True)[0][
+            "reference"
+        ]
+        for which in ("last", "all")
+    )
+    assert last[0] is None and None not in every and last[1] == every[1]
+
+
+def test_the_runner_searches_each_row_on_its_validation_split(tmp_path, capsys):
+    flags = f"compare --methods vanilla rwalk --heads multi --steps 4 --out {tmp_path}"
+    flags += " --no-intransigence --fisher kronecker --trials 3 --tasks 2"
+    command = [*flags.split(), "--search", "lr=1e-9,0.01", "lambda=0.01..1"]
+    assert main(command) == 0
+    vanilla, rwalk = sorted(
+        load_results(tmp_path), key=lambda r: r["name"], reverse=True
+    )
+    assert [r["search"]["trials"] for r in (vanilla, rwalk)] == [2, 3]
+    assert rwalk["search"]["searched"] == ["lr", "lambda"]
+    assert not rwalk["config"]["validation"] and rwalk["name"] == "RWalk-K, multi-head"
+    trials = load_results(tmp_path / "trials")
+    assert {(t["config"]["validation"], t["config"]["seed"]) for t in trials} == {
+        (True, 100)
+    }
+    assert vanilla["config"]["lr"] == 0.01 and " 0.01* " in capsys.readouterr().out
+    before = json.dumps(load_results(tmp_path) + trials)
+    assert main(command) == 0
+    assert before == json.dumps(
+        load_results(tmp_path) + load_results(tmp_path / "trials")
+    )
+    for clash in ["--lr", "0.1"], ["--validation"]:
+        assert main([*command, *clash]) == 1 and clash[0] in capsys.readouterr().err
+
+
+def test_the_runners_kronecker_rows_start_from_the_default_lambda(tmp_path):
+    flags = (
+        "run --recipe paper --fisher kronecker --steps 2 --tasks 2 --no-intransigence"
+    )
+    assert main([*flags.split(), "--exemplars", "2", "--out", str(tmp_path)]) == 0
+    (result,) = load_results(tmp_path)
+    assert result["config"]["lambda"] == 0.1 and "RWalk-K-S" in result["name"]
