@@ -74,12 +74,12 @@ def compare(
     Example::
 
         def make(*others):
-            return make_strategy(plugins=[LossMaskPlugin("multi"), *others])
+            return make_strategy(plugins=[LossMaskPlugin(), *others], train_epochs=4)
 
         methods = {"Fine-tuning": make, "RWalk": lambda: make(RWalkPlugin())}
         results = compare(methods, benchmark, seeds=[0, 1], head="multi")
         print(results)
-        assert results.to_pandas().average_accuracy.min() > 0.75
+        assert results.to_pandas().average_accuracy.min() > 0.85
     """
     seeds, search_seeds = (
         list(dict.fromkeys(check_count("a seed", seed) for seed in own))

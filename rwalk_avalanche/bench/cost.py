@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter, deque
 from collections.abc import Mapping
 from typing import Any
@@ -28,12 +29,21 @@ _NOT_THE_METHODS = (
 )
 
 
-def carried_bytes(strategy: SupervisedTemplate) -> int:
+def carried_bytes(strategy: SupervisedTemplate) -> int | None:
     """The bytes of its tensors and stored samples, without the model and optimizer.
 
     A stored sample counts as the model gets it, however its buffer keeps it. So two
-    methods with one budget of samples have one number.
+    methods with one budget of samples have one number. It is None, with a warning, if a
+    part cannot be read.
     """
+    try:
+        return _count_bytes(strategy)
+    except Exception as error:  # a finished run must not be lost for this
+        warnings.warn(f"the bytes carried are unknown: {error!r}", stacklevel=1)
+        return None
+
+
+def _count_bytes(strategy: SupervisedTemplate) -> int:
     model = strategy.model
     seen = {id(own): own for own in (strategy, *model.parameters(), *model.buffers())}
     waiting = [own for name, own in vars(strategy).items() if name not in _PASSING]

@@ -45,9 +45,9 @@ class Method:
 
         def make(fisher, ewc_lambda):
             rwalk = RWalkPlugin(ewc_lambda, fisher=fisher)
-            return make_strategy(plugins=[rwalk, LossMaskPlugin("multi")])
+            return make_strategy(plugins=[rwalk, LossMaskPlugin()], train_epochs=4)
 
-        method = Method(make, {"fisher": "online"}, {"ewc_lambda": [0.01, 1, 100]})
+        method = Method(make, {"fisher": "kronecker"}, {"ewc_lambda": [0.01, 0.1, 1]})
         results = compare({"RWalk": method}, benchmark, head="multi")
         print(results)
         assert results[0]["average_accuracy"] > 0.85

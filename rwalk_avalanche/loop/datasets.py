@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -29,7 +30,8 @@ def as_loader(data: Any) -> DataLoader:
         if data.batch_sampler is None:
             raise ValueError("a loader with batch_size=None has no single samples")
         with own_randomness(seed=0):
-            batches = [data.sampler] if data.batch_size else data.batch_sampler
+            order = [data.sampler] if data.batch_size else data.batch_sampler
+            batches: Any = deepcopy(order, {id(dataset): dataset})  # with its generator
             indices = sorted({int(index) for batch in batches for index in batch})
         dataset = Subset(dataset, indices)
     return DataLoader(dataset, size, collate_fn=collate)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import ConcatDataset, Dataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset
 
 from .._stored.pickles import Attributes, VersionedPickle, public
 from .._stored.states import format_header, upgraded
@@ -37,6 +37,16 @@ Counts = Mapping[int, float]  # by class
 _NO_CLASS = -1  # the label of a task's group of samples that have none
 
 
+class _Pool(ConcatDataset):
+    """What ``join`` returns."""
+
+
+def _task_loader(data: Any) -> DataLoader:
+    if isinstance(data.dataset if isinstance(data, DataLoader) else data, _Pool):
+        raise ValueError("add takes the task's own data, and not what join returned")
+    return as_loader(data)
+
+
 class _Memory(VersionedPickle, ABC):
     """What old tasks have left, to be pooled with each new one."""
 
@@ -57,7 +67,7 @@ class _Memory(VersionedPickle, ABC):
         replayed, old_counts = self._replayed(data, counts)
         counts.update(old_counts)
         self._counts, self._offsets = dict(counts), None
-        return ConcatDataset([data, replayed])
+        return _Pool([data, replayed])
 
     def adjust(self, logits: Tensor) -> Tensor:
         """The logits for the training loss: log n_c is added to logit c.
@@ -164,7 +174,7 @@ class ExemplarMemory(_Memory):
 
         :param data: the task's own dataset, or a loader of it, without the memory.
         """
-        loader, groups = as_loader(data), dict(self._store.groups)
+        loader, groups = _task_loader(data), dict(self._store.groups)
         dataset: Any = loader.dataset
         try:
             keys = [(0, label) for label in classes_of(dataset)]
@@ -293,7 +303,7 @@ class GaussianMemory(_Memory):
         :param model: not used, since the Gaussians are of the inputs.
         :param data: the task's own dataset, or a loader of it, without the memory.
         """
-        dataset, classes = as_loader(data).dataset, dict(self._store.classes)
+        dataset, classes = _task_loader(data).dataset, dict(self._store.classes)
         labels = classes_of(dataset)
         self._check(dataset, Counter(labels))
         _refuse_shards(labels)

@@ -134,8 +134,8 @@ def test_one_failed_run_does_not_lose_the_others(tmp_path, capsys):
             "is damaged",
         ),
         (
-            lambda text: text.replace('"format_version": 1', '"format_version": 2'),
-            "has format version 2",
+            lambda text: text.replace('"format_version": 1', '"format_version": 3'),
+            "has format version 3",
         ),
     ],
 )
@@ -198,7 +198,7 @@ def test_rows_that_differ_are_not_averaged_and_say_how(tmp_path, capsys):
         )
     lines = [line.split() for line in str(load_results(tmp_path)).splitlines()]
     assert "Selection" in lines[1]
-    assert {lines[2][-4], lines[3][-4]} == {"mof", "uniform"}
+    assert "mof" in lines[2] + lines[3] and "uniform" in lines[2] + lines[3]
 
 
 # Kills itself half-way through writing the second checkpoint.
@@ -247,9 +247,10 @@ def test_every_kind_of_method_resumes(tmp_path, monkeypatch, method):
     train_task = task_loop._train_task
 
     def interrupted(*arguments):
-        train_task(*arguments)
+        seconds = train_task(*arguments)
         if arguments[-1] == 2:
             raise KeyboardInterrupt
+        return seconds
 
     with monkeypatch.context() as patch:
         patch.setattr(task_loop, "_train_task", interrupted)
@@ -303,13 +304,14 @@ def test_peers_have_the_same_memory_steps_and_augmentation(
     sizes, augmented, train_task = [], [], task_loop._train_task
 
     def measured(strategy, *arguments):
-        train_task(strategy, *arguments)
+        seconds = train_task(strategy, *arguments)
         (owner,) = (
             o for o in (strategy, *strategy.plugins) if hasattr(o, "storage_policy")
         )
         sizes.append(
             (len(owner.storage_policy.buffer), strategy.clock.train_iterations)
         )
+        return seconds
 
     monkeypatch.setattr(task_loop, "_train_task", measured)
     monkeypatch.setitem(

@@ -191,6 +191,17 @@ def test_the_table_has_the_costs_and_the_mask(run):
     assert all(own in str(results) for own in ("Training (s)", "(MB)", "to the task"))
 
 
+def test_a_part_that_cannot_be_counted_does_not_cost_the_run(run):
+    def unreadable():
+        plugin = on()
+        plugin.data = torch.utils.data.Subset([], [0])
+        return strategy([plugin])
+
+    with pytest.warns(UserWarning, match="bytes carried are unknown"):
+        (result,) = run({"Mine": unreadable})
+    assert result["carried_bytes"] is None
+
+
 def test_intransigence_can_be_had_for_every_task(run):
     last, every = (
         run({"Mine": make}, reference=make, intransigence=which, resume=True)[0][

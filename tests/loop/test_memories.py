@@ -171,6 +171,7 @@ def filled(memory):
         (lambda: ExemplarMemory().add(nn.Linear(5, 3), tasks()[1]), "widen its head"),
         (lambda: ExemplarMemory().add(tasks()[0], tasks()[0]), "model must be"),
         (lambda: ExemplarMemory().join(DataLoader(tasks()[0])), "got a DataLoader"),
+        (lambda: (m := GaussianMemory()).add(mlp(), m.join(tasks()[0])), "own data"),
         (lambda: ExemplarMemory().join([]), "no samples"),
         (lambda: ExemplarMemory().join([(torch.ones(5), "cat")]), "must be numbers"),
         (lambda: ExemplarMemory(selection="best"), "selection must be"),

@@ -277,7 +277,7 @@ def test_a_step_never_reads_a_value_from_an_accelerator():
     state, scale = RunningStatistics(FISHER + PATH), torch.ones((), device="meta")
     penalty = DiagonalPenalty()
     state.bind(params)
-    penalty.bind(params)
+    penalty.bind(params, None)
     grads = [torch.ones_like(params["w"]), None]
     for _ in range(2):
         state.set_gradient(grads)
@@ -286,7 +286,7 @@ def test_a_step_never_reads_a_value_from_an_accelerator():
         state.before_move()
         state.after_move()
     state.update_fisher(0.9)
-    state.add_riemannian_score(1e-3, 1)
+    state.add_riemannian_score(state.window_fisher(), 1e-3, 1)
     assert state.buffers["score"].is_meta
 
 

@@ -69,8 +69,8 @@ class KroneckerPenalty(Penalty):
         for name, block in self.blocks.items():
             if name not in layers and block.names[0] in weights:
                 raise ValueError(
-                    f"the Kronecker penalty holds the layer {name!r}, which is now of a "
-                    f"kind that cannot be factored: start a new regulariser"
+                    f"the Kronecker penalty holds the layer {name!r}, which is now "
+                    f"of a kind that cannot be factored: start a new regulariser"
                 )
         known = ((name, own) for name, own in layers.items() if name in self.blocks)
         return {name: own for name, own in known if self.blocks[name].fits(own)}
