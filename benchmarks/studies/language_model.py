@@ -30,7 +30,7 @@ RUNS = {  # the method, and a note for its point
     ("Diagonal protect", "30"): {"fisher": "online", "replayed": 0},
     ("Plain", "0.0003"): {**PLAIN, "rate": 3e-4},
     ("Diagonal protect", "1"): {"fisher": "online", "replayed": 0, "strength": 1},
-    ("Kronecker protect", "3"): {"replayed": 0, "strength": 3},
+    ("Kronecker protect", "10"): {"replayed": 0, "strength": 10},
     ("Plain", "0.003"): {**PLAIN, "rate": 3e-3},
 }
 SPLITS = {"validation": ("val", "valid"), "test": ("test", "test")}

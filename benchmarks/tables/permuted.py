@@ -1,8 +1,8 @@
 """Permuted MNIST with one head and no stored samples: RWalk-K beside RWalk.
 
-Each gets four validation trials, over λ and the rate. The diagonal is then tested at
-its best, and the Kronecker penalty at its default λ. Lines already in the output are
-not run again.
+The diagonal gets at least as many validation trials, over λ and the rate. It is then
+tested at its best, and the Kronecker penalty at its default λ. Lines already in the
+output are not run again.
 """
 
 import csv
@@ -19,8 +19,20 @@ from rwalk_avalanche import InMemoryPlugin, RWalkPlugin
 BATCH, DEFAULT_LAMBDA, VALIDATION_SEED = 256, 0.1, 100
 STEPS = {10: 1170, 50: 470}  # a task, by the number of tasks: five epochs, and two
 TRIALS = {  # λ and the rate
-    "kronecker": [(0.1, 0.01), (0.03, 0.01), (0.3, 0.01), (0.1, 0.02)],
-    "online": [(0.3, 0.003), (0.1, 0.003), (1.0, 0.003), (0.3, 0.001)],
+    (10, "kronecker"): [
+        (0.1, 0.01),
+        (0.03, 0.01),
+        (0.3, 0.01),
+        (0.01, 0.01),
+        (0.1, 0.02),
+    ],
+    (10, "online"): [
+        *((own, 0.003) for own in (0.03, 0.1, 0.3, 1.0)),
+        (0.3, 0.001),
+        (0.1, 0.01),
+    ],
+    (50, "kronecker"): [(0.1, 0.01), (0.03, 0.01), (0.1, 0.005)],
+    (50, "online"): [(0.3, 0.003), (0.1, 0.003), (1.0, 0.003), (0.3, 0.01)],
 }
 COLUMNS = "tasks", "fisher", "lambda", "lr", "split", "seed", "accuracy"
 
@@ -63,15 +75,12 @@ def result(*settings):
 
 
 torch.set_num_threads(1)
-for tasks in STEPS:
-    for fisher, trials in TRIALS.items():
-        scores = {
-            trial: result(tasks, fisher, *trial, "validation", VALIDATION_SEED)
-            for trial in trials
-        }
-        allowed = [t for t in trials if fisher == "online" or t[0] == DEFAULT_LAMBDA]
-        best = max(allowed, key=scores.get)
-        found = [result(tasks, fisher, *best, "test", int(seed)) for seed in args.seeds]
-        print(
-            f"{tasks} tasks, {fisher}, {best}: {fmean(found):.1f} ± {stdev(found):.1f}"
-        )
+for (tasks, fisher), trials in TRIALS.items():
+    scores = {
+        own: result(tasks, fisher, *own, "validation", VALIDATION_SEED)
+        for own in trials
+    }
+    allowed = [own for own in trials if fisher == "online" or own[0] == DEFAULT_LAMBDA]
+    best = max(allowed, key=scores.get)
+    found = [result(tasks, fisher, *best, "test", int(seed)) for seed in args.seeds]
+    print(f"{tasks} tasks, {fisher}, {best}: {fmean(found):.1f} ± {stdev(found):.1f}")
