@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint docs
 
 demo: .venv/installed
-	$(BIN)/rwalk-bench compare --methods vanilla rwalk --out results/demo
+	$(BIN)/python -W ignore::UserWarning docs/examples/permuted_digits.py
 
 test: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

@@ -129,6 +129,7 @@ def _shared_flags() -> argparse.ArgumentParser:
             "cnn",
             "resnet18",
             "resnet18-cifar",
+            "slim-resnet18",
             "author-mlp",
             "author-cnn",
         ),

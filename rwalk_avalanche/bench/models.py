@@ -1,4 +1,4 @@
-"""The paper's two networks, as described and as its code has them, and ResNet-18."""
+"""The paper's two networks, as described and as its code has them, and ResNets."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import torch
-from avalanche.models import MultiHeadClassifier, MultiTaskModule
+from avalanche.models import MultiHeadClassifier, MultiTaskModule, SlimResNet18
 from torch import Tensor, nn
 from torchvision.models import resnet18
 
@@ -71,6 +71,14 @@ def _features(name: str, shape: Sequence[int]) -> tuple[nn.Module, int]:
         hidden = nn.Linear(math.prod(shape), 256), nn.ReLU(), nn.Linear(256, 256)
         return nn.Sequential(nn.Flatten(), *hidden, nn.ReLU()), 256
     channels, height, width = shape
+    if name == "slim-resnet18":
+        if tuple(shape) != (3, 32, 32):
+            raise ValueError(
+                f"{name} needs colour images of 32 × 32, got {list(shape)}"
+            )
+        slim = SlimResNet18(1)
+        width, slim.linear = slim.linear.in_features, nn.Identity()
+        return slim, width
     if name.startswith("resnet18"):
         trunk = resnet18()
         trunk.conv1 = nn.Conv2d(channels, 64, 7, stride=2, padding=3, bias=False)

@@ -11,8 +11,7 @@ LOSS_FACTOR, FIRST_LOSS_SHARE = 1.15, 0.005
 MOST_TRIALS = 4  # besides the first
 
 DEFAULT_LAMBDA = 0.1
-# With replay, a λ is harmless within these of the default's accuracies and loss.
-ACCURACY_LOSS, HARMLESS_SHARE = 0.01, 1 / 3  # of what allowed_loss() allows
+ACCURACY_LOSS = 0.01  # with replay, the most that a harmless λ costs beside the default
 
 
 def allowed_loss(free_loss: float, first_loss: float) -> float:
@@ -50,30 +49,24 @@ def largest_lambda(
 class Outcome(NamedTuple):
     """What a trial with replay showed."""
 
-    first_loss: float
     final_loss: float
     accuracies: list[float]  # on the task's samples, and on the stored ones
 
 
 def largest_harmless_lambda(
-    outcome_at: Callable[[float], Outcome], guess: float, *, has_exemplars: bool
+    outcome_at: Callable[[float], Outcome], guess: float
 ) -> float:
     """With replay: the default λ, raised for as long as nothing gets worse.
 
     A penalty lowers the loss on stored samples, which hides what it costs the new
     classes. So each accuracy has to hold too. The trials reach ten times ``guess``.
-
-    :param has_exemplars: these are learnt by heart, so the loss does not show all that
-        a penalty keeps, and may rise a little. The loss on fresh draws may not rise.
     """
     factor = max(10**0.5, (10 * guess / DEFAULT_LAMBDA) ** (1 / MOST_TRIALS))
     strength, default = DEFAULT_LAMBDA, outcome_at(DEFAULT_LAMBDA)
-    room = allowed_loss(default.final_loss, default.first_loss) - default.final_loss
-    limit = default.final_loss + (HARMLESS_SHARE * room if has_exemplars else 0)
     for _ in range(MOST_TRIALS):
-        _, loss, accuracies = outcome_at(strength * factor)
+        loss, accuracies = outcome_at(strength * factor)
         lost = max(old - new for old, new in zip(default.accuracies, accuracies))
-        if not loss <= limit or lost > ACCURACY_LOSS:
+        if not loss <= default.final_loss or lost > ACCURACY_LOSS:
             break
         strength *= factor
     return strength

@@ -58,12 +58,12 @@ def choose_lambda(strategy: Strategy, plugin: Any) -> float:
         )
 
     def outcome(strength: float) -> Outcome:
-        first, final, trained = trial(strength)
+        _, final, trained = trial(strength)
         datasets = strategy.experience.dataset, *filter(len, buffers)
-        return Outcome(first, final, [_accuracy(trained, data) for data in datasets])
+        return Outcome(final, [_accuracy(trained, data) for data in datasets])
 
     if buffers or any(isinstance(p, GaussianReplayPlugin) for p in strategy.plugins):
-        found = largest_harmless_lambda(outcome, guess, has_exemplars=bool(buffers))
+        found = largest_harmless_lambda(outcome, guess)
     else:
         free = trial(0.0)
         start = next(filter(None, reversed(plugin.lambdas)), guess)

@@ -198,7 +198,13 @@ def test_forms_of_an_npz_give_the_same_data(tmp_path, edit_x, edit_y):
 
 @pytest.mark.parametrize(
     "shape, model",
-    [((7,), "mlp"), ((5, 6), "cnn"), ((5, 6, 1), "mlp"), ((3, 8, 9), "resnet18")],
+    [
+        ((7,), "mlp"),
+        ((5, 6), "cnn"),
+        ((5, 6, 1), "mlp"),
+        ((3, 8, 9), "resnet18"),
+        ((32, 32, 3), "slim-resnet18"),
+    ],
 )
 def test_own_data_trains(tmp_path, shape, model, capsys):
     np.savez(

@@ -100,18 +100,18 @@ def test_with_replay_any_harm_ends_the_search(harm):
     def outcome(strength):
         worse = {harm: 0.1} if strength > 2 else {}
         loss = math.nan if "nan" in worse else 1 + worse.get("loss", -strength / 100)
-        return Outcome(2, loss, [0.9 - worse.get(key, 0) for key in ("new", "stored")])
+        return Outcome(loss, [0.9 - worse.get(key, 0) for key in ("new", "stored")])
 
-    found = largest_harmless_lambda(outcome, guess=0.1, has_exemplars=True)
+    found = largest_harmless_lambda(outcome, guess=0.1)
     assert found == pytest.approx(1)
 
 
-@pytest.mark.parametrize("has_exemplars, expected", [(True, 10), (False, 0.1)])
-def test_the_loss_on_fresh_draws_may_not_rise(has_exemplars, expected):
+@pytest.mark.parametrize("slope, expected", [(-1e-3, 10), (1e-3, 0.1)])
+def test_with_replay_the_loss_may_not_rise(slope, expected):
     def outcome(strength):
-        return Outcome(2, 1 + strength / 1000, [0.9])
+        return Outcome(1 + slope * strength, [0.9])
 
-    found = largest_harmless_lambda(outcome, guess=0.1, has_exemplars=has_exemplars)
+    found = largest_harmless_lambda(outcome, guess=0.1)
     assert found == pytest.approx(expected)
 
 

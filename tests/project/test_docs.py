@@ -42,9 +42,13 @@ def _elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_readme_example_learns():
-    results = execute(*blocks(ROOT / "README.md", "python"))["results"]
-    assert results["Top1_Acc_Stream/eval_phase/test_stream/Task000"] > 0.7
+def test_the_readme_example_is_the_demo_and_shows_what_the_penalty_buys(capsys):
+    (code,) = blocks(ROOT / "README.md", "python")
+    assert code == (ROOT / "docs/examples/permuted_digits.py").read_text("utf-8")
+    plain, diagonal, kronecker = execute(code)["results"]
+    assert plain["forgetting"] > diagonal["forgetting"] + 0.1
+    assert kronecker["forgetting"] < 0.1 and kronecker["average_accuracy"] > 0.85
+    assert len(capsys.readouterr().out.splitlines()) < 10
 
 
 @pytest.mark.parametrize(
