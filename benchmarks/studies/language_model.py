@@ -24,13 +24,13 @@ PLAIN = {"fisher": None, "replayed": 0}
 RUNS = {  # the method, and a note for its point
     ("Before", ""): None,
     ("Plain", "rate 0.001"): PLAIN,
-    ("Kronecker protect", "30"): {"replayed": 0},
+    ("Kronecker protect", "20"): {"replayed": 0},
     ("Replay", ""): {"fisher": None},
     ("Kronecker protect and replay", ""): {},
     ("Diagonal protect", "30"): {"fisher": "online", "replayed": 0},
     ("Plain", "0.0003"): {**PLAIN, "rate": 3e-4},
     ("Diagonal protect", "1"): {"fisher": "online", "replayed": 0, "strength": 1},
-    ("Kronecker protect", "10"): {"replayed": 0, "strength": 10},
+    ("Kronecker protect", "100"): {"replayed": 0, "strength": 100},
     ("Plain", "0.003"): {**PLAIN, "rate": 3e-3},
 }
 SPLITS = {"validation": ("val", "valid"), "test": ("test", "test")}

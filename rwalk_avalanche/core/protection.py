@@ -11,7 +11,7 @@ from .parameters import as_real, tracked
 from .penalty import DiagonalPenalty, Penalty
 from .samples import Samples
 
-DEFAULT_STRENGTH = 30.0
+DEFAULT_STRENGTHS = {"diagonal": 30.0, "kronecker": 20.0}
 
 
 def diagonal_protection(samples: Samples, strength: float) -> Penalty:

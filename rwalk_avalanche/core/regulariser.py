@@ -37,7 +37,7 @@ from .hooks import (
 from .methods import DrawSamples, Method
 from .parameters import as_real, named_modules, tracked
 from .penalty import Penalty
-from .protection import diagonal_protection, kronecker_protection
+from .protection import DEFAULT_STRENGTHS, diagonal_protection, kronecker_protection
 from .running_statistics import RunningStatistics
 from .samples import Samples
 
@@ -104,11 +104,13 @@ class Regulariser:
         """The sum of the terms at this model's weights."""
         return sum((weight * own.value(model) for own, weight in self.terms()), 0.0)
 
-    def protect(self, samples: Samples, strength: float) -> None:
+    def protect(self, samples: Samples, strength: float | None) -> None:
         """Hold the model of ``samples`` near what it does on them now."""
         model = samples.model
         model_checks.refuse_sharded(model)
         make = kronecker_protection if self.method.is_kronecker else diagonal_protection
+        if strength is None:
+            strength = DEFAULT_STRENGTHS[self.task_penalty.kind]
         self.protections.append(make(samples, check_number("strength", strength)))
         if strength:
             self.held_layers |= _normalisations(model).keys()

@@ -17,7 +17,6 @@ from ..core.data_samples import DataSamples, LossFunction
 from ..core.fisher import refuse_batch_statistics
 from ..core.holder import FISHER, SCORE, RegulariserHolder, method_argument
 from ..core.methods import EWCPlusPlusMethod, Method, PathIntegralMethod, RWalkMethod
-from ..core.protection import DEFAULT_STRENGTH
 from ..core.regulariser import Regulariser
 from .checkpoints import state_in_checkpoints
 from .step_hooks import regularised_steps
@@ -82,7 +81,7 @@ class _AnyLoop(RegulariserHolder):
         data: Any,
         loss_function: LossFunction | None = None,
         *,
-        strength: float = DEFAULT_STRENGTH,
+        strength: float | None = None,
         samples: int = 500,
     ) -> None:
         """Hold the model near what it knows now, through all later tasks.
@@ -97,7 +96,7 @@ class _AnyLoop(RegulariserHolder):
             ``(input, target, ...)``, or a mapping of keyword arguments and ``labels``.
         :param loss_function: of the output and the target. The default is the model's
             own loss, or else cross-entropy.
-        :param strength: the weight of this term.
+        :param strength: the weight of this term: by default 30, or 20 if Kronecker.
         :param samples: how many random samples of ``data`` F is taken on.
         """
         known = DataSamples(self.model, data, loss_function, count=samples, seed=0)

@@ -22,7 +22,6 @@ from ..core.holder import FISHER, SCORE, RegulariserHolder, method_argument
 from ..core.methods import EWCPlusPlusMethod, Method, PathIntegralMethod, RWalkMethod
 from ..core.model_checks import refuse_sharded
 from ..core.parameters import ddp_wrapper, unwrap
-from ..core.protection import DEFAULT_STRENGTH
 from ..core.regulariser import Regulariser
 from .lambda_choice import choose_lambda
 from .step_watch import StepWatch
@@ -61,7 +60,7 @@ class RegulariserPlugin(RegulariserHolder, OrderFreePlugin):
         data: Any,
         loss_function: LossFunction | None = None,
         *,
-        strength: float = DEFAULT_STRENGTH,
+        strength: float | None = None,
         samples: int = 500,
     ) -> None:
         """Hold the model near what it knows now, through all later tasks.
@@ -76,7 +75,7 @@ class RegulariserPlugin(RegulariserHolder, OrderFreePlugin):
             ``(input, target, ...)``, or a mapping of keyword arguments and ``labels``.
         :param loss_function: of the output and the target. The default is the model's
             own loss, or else cross-entropy.
-        :param strength: the weight of this term.
+        :param strength: the weight of this term: by default 30, or 20 if Kronecker.
         :param samples: how many random samples of ``data`` F is taken on.
         """
         data = data.eval() if isinstance(data, AvalancheDataset) else data

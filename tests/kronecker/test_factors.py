@@ -233,7 +233,7 @@ def test_merged_tasks_have_the_partial_traces_of_their_sum_in_any_order(seed):
     total = sum(torch.kron(g.matrix, a.matrix) for g, a in terms).view(3, 4, 3, 4)
     for first, *others in terms, terms[::-1]:
         for term in others:
-            first = merged([first, term], (3, 4), 12)
+            first = merged([first, term], (3, 4))
         ours = torch.kron(first[0].dense(), first[1].dense()).view(3, 4, 3, 4)
         for trace in "iaja->ij", "iaib->ab":
             assert error(torch.einsum(trace, ours), torch.einsum(trace, total)) < 1e-9

@@ -101,14 +101,12 @@ def task_term(fisher: LayerFisher, weight: float) -> tuple[Factor, Factor]:
 
 
 def merged(
-    terms: list[tuple[Factor, Factor]], shape: tuple[int, int], weights: int
+    terms: list[tuple[Factor, Factor]], shape: tuple[int, int]
 ) -> tuple[Factor, Factor] | None:
     """One G ⊗ A in place of the sum of the terms, or None if that sum is zero.
 
     G = Σ tr(Aₜ)·Gₜ, and A = Σ tr(Gₜ)·Aₜ / Σ tr(Gₜ)·tr(Aₜ). The product then has the
     sum's partial traces on both sides, whatever the order of the tasks.
-
-    :param weights: the size of what a step multiplies the factors with.
     """
     total = sum(g.trace() * a.trace() for g, a in terms)
     if not total:
@@ -117,6 +115,6 @@ def merged(
     outputs = [g.scaled(a.trace()).resized(height) for g, a in terms]
     inputs = [a.scaled(g.trace() / total).resized(width) for g, a in terms]
     return (
-        summed(outputs, rank_for(height, weights)),
-        summed(inputs, rank_for(width, weights)),
+        summed(outputs, rank_for(height, height * width)),
+        summed(inputs, rank_for(width, height * width)),
     )

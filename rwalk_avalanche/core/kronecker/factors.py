@@ -18,10 +18,7 @@ _WIDEST_EXACT, _SKETCH_COLUMNS = 1024, 512
 
 
 def rank_for(width: int, weights: int) -> int | None:
-    """The rank of a factor, or None to keep it whole.
-
-    :param weights: how many a step multiplies it with.
-    """
+    """The rank of a factor in a layer of so many weights, or None to keep it whole."""
     cost = min(max(_COST_A_WEIGHT, _COST_A_LAYER // weights), _WIDEST_EXACT)
     return None if width <= cost else cost // 2
 

@@ -7,7 +7,6 @@ same ``forward``. The weight must be a real parameter, and not computed from oth
 
 from __future__ import annotations
 
-import math
 import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -70,13 +69,6 @@ class Layer:
     def shape(self) -> tuple[int, int]:
         """Of the matrix, whose first column is the bias, if there is one."""
         return len(self.weight), self.weight[0].numel() + (self.bias is not None)
-
-    @property
-    def trained_weights(self) -> int:
-        """The size of the adapters above a frozen base, and otherwise that of W."""
-        is_frozen = not any(own.requires_grad for own in self.base.parameters())
-        adapted = sum(own.up.numel() + own.down.numel() for own in self.adapters())
-        return adapted if is_frozen and adapted else math.prod(self.shape)
 
     def oriented(self, weight: Tensor) -> Tensor:
         return weight.T if self.is_transposed else weight

@@ -228,7 +228,7 @@ def _next_block(
     earlier = earlier.to(layer.weight) if earlier and earlier.fits(layer) else None
     terms = [(earlier.outputs, earlier.inputs)] if earlier else []
     terms += [task_term(fisher, weight)] if fisher else []
-    if not (factors := merged(terms, layer.shape, layer.trained_weights)):
+    if not (factors := merged(terms, layer.shape)):
         return None
     is_head = any(own.is_head for own in (earlier, fisher) if own)
     scores = _score_of(layer, [score.get(name) for name in names])
