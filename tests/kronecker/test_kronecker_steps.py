@@ -182,6 +182,22 @@ def test_rwalk_adds_its_score_to_the_fisher():
     assert gap(ours.importance, expected) < 1e-5
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:fan_in_fan_out")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.jit.script(
+            nn.Sequential(nn.Flatten(), nn.Linear(32, 3)).double()
+        ),
+        lambda: with_lora(network(), use_dora=True),
+    ],
+)
+def test_a_model_without_a_factored_layer_is_held_by_the_diagonal(make):
+    task(ewc := EWCPlusPlus(make(), fisher="kronecker"))
+    task(ewc)
+    assert not dense.blocks_of(ewc) and ewc.penalty() > 0
+
+
 def test_a_layer_that_can_no_longer_be_factored_is_refused():
     class Doubled(nn.Linear):
         def forward(self, x):

@@ -203,7 +203,7 @@ class _Sums:
         if not count:
             raise ValueError(
                 "the Kronecker Fisher would be zero: in eval mode, the model's outputs "
-                "have no finite gradient"
+                "have no finite gradient, as when training has diverged"
             )
         totals = (t for own in self._sides.values() for s in own for t in s.totals)
         ranks.sum_in_place([*self._squares.values(), *totals])

@@ -38,7 +38,8 @@ def _classes(module: str, *names: str) -> tuple[Any, ...]:
 
 
 def _runs_as(module: nn.Module, classes: tuple[Any, ...]) -> bool:
-    return any(type(module).forward is own.forward for own in classes)
+    kinds = (own for own in classes if isinstance(module, own))
+    return any(type(module).forward is own.forward for own in kinds)
 
 
 @dataclass
