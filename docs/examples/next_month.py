@@ -14,7 +14,7 @@ from torchvision.datasets import MNIST
 
 from rwalk_avalanche import AccuracyMatrix, ExemplarMemory, RWalk
 
-TASKS = [range(5), range(5, 10)]
+TASKS, EPOCHS = [range(5), range(5, 10)], 2
 
 
 def network(classes):
@@ -22,7 +22,8 @@ def network(classes):
     for inputs, outputs in (1, 16), (16, 32):
         layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs)]
         layers += [nn.MaxPool2d(2), nn.ReLU()]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 7 * 7, classes))
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 7 * 7, classes))
+    return model.to(memory_format=torch.channels_last)
 
 
 def widen(model, classes):
@@ -61,9 +62,11 @@ def main():
     train = digits(args.data_root, TASKS[k - 1], train=True)
     loader = DataLoader(memory.join(train), 64, shuffle=True)
     optimizer = torch.optim.Adam(model.parameters())
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(loader))
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(
+        optimizer, EPOCHS * len(loader)
+    )
     with rwalk.task(optimizer):
-        for x, y in loader:
+        for x, y in (batch for _ in range(EPOCHS) for batch in loader):
             optimizer.zero_grad()
             F.cross_entropy(memory.adjust(model(x)), y).backward()
             optimizer.step()
