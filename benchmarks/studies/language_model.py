@@ -72,7 +72,8 @@ def draw(table):
         axes.plot(rows.rise, rows.test_new, marker=marker, label=name)
         for row in rows.itertuples():
             point, offset = (row.rise, row.test_new), {"textcoords": "offset points"}
-            axes.annotate(row.note, point, (4, 5), size=8, **offset)
+            side, x = ("right", -6) if name.startswith("Diagonal") else ("left", 8)
+            axes.annotate(row.note, point, (x, -2), size=8, ha=side, **offset)
     axes.set_xlabel("Rise of the loss on WikiText-2 (nats)")
     axes.set_ylabel("Loss on CLINC150 (nats)")
     axes.margins(0.1)
