@@ -36,6 +36,8 @@ def test_each_run_has_its_recipes_settings(dataset):
         options = {key: config[key] for key in GIVEN}
         if config["steps"] in LONG_STEPS:
             options.update(LONG_SETTINGS, steps=config["steps"])
+        if config["fisher"] == "kronecker":
+            options.update(fisher="kronecker", steps=config["steps"])
         # A row that predates a correction has no revision, and its table says so.
         today = make_config(options, *row).to_json()
         assert {**today, "revision": None} == {**config, "revision": None}
