@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/python -W ignore::UserWarning docs/examples/permuted_digits.py
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/installed
 	$(BIN)/ruff check .

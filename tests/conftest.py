@@ -1,5 +1,12 @@
+import gc
+
 import pytest
 import torch
+
+
+def pytest_collection_finish():
+    """Each run of a comparison collects garbage, which need not visit the imports."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -80,4 +80,4 @@ def test_a_language_model_keeps_what_plain_training_loses(folder, monkeypatch, c
         return (example["loss"](model.eval(), old) - before).item()
 
     plain = rise(fisher=None, replayed=0)
-    assert max(rise(replayed=0), rise(fisher=None), 0.1) < 0.7 * plain
+    assert max(rise(replayed=0, strength=500), rise(fisher=None), 0.1) < plain / 2
