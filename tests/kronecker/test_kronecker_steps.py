@@ -48,6 +48,7 @@ def rank(request, monkeypatch):
     if request.param == "low rank":
         monkeypatch.setattr(factors, "_COST_A_WEIGHT", 4)
         monkeypatch.setattr(factors, "_COST_A_LAYER", 0)
+        monkeypatch.setattr(factors, "_RANK_STEP", 1)
 
 
 def network():

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 # A step may spend this many multiplications on one side of a layer: so many for each
 # weight, or so many in all if that is more.
 _COST_A_WEIGHT, _COST_A_LAYER = 256, 2**26
+_RANK_STEP = 64  # matrix products are quickest at multiples of their tile
 # A sum over samples is exact up to this width, and above it is a sketch of so many
 # columns.
 _WIDEST_EXACT, _SKETCH_COLUMNS = 1024, 512
@@ -20,7 +21,7 @@ _WIDEST_EXACT, _SKETCH_COLUMNS = 1024, 512
 def rank_for(width: int, weights: int) -> int | None:
     """The rank of a factor in a layer of so many weights, or None to keep it whole."""
     cost = min(max(_COST_A_WEIGHT, _COST_A_LAYER // weights), _WIDEST_EXACT)
-    return None if width <= cost else cost // 2
+    return None if width <= cost else cost // 2 // _RANK_STEP * _RANK_STEP
 
 
 def eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:
