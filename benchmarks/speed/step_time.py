@@ -24,7 +24,7 @@ from rwalk_avalanche.bench.models import build_model
 # sample shape, classes, steps a round, times that all is built anew, rounds each time
 SETUPS = {
     "mlp": ((1, 28, 28), 10, 50, 10, 4),
-    "cnn": ((3, 32, 32), 100, 10, 1, 10),
+    "cnn": ((3, 32, 32), 100, 10, 2, 10),
     "resnet18": ((3, 32, 32), 100, 10, 1, 5),
     "100m": ((2048,), 100, 4, 1, 6),
 }

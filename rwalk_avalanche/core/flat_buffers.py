@@ -17,6 +17,13 @@ def grew(old: Sequence[int], new: Sequence[int]) -> bool:
     return len(old) == len(new) and all(a <= b for a, b in zip(old, new))
 
 
+def leading(tensor: Tensor, like: Tensor) -> Tensor:
+    """The part of a tensor that was there before it grew from the shape of ``like``."""
+    if tensor.shape == like.shape:
+        return tensor
+    return tensor[tuple(map(slice, like.shape))]
+
+
 class FlatBuffers:
     """One flat tensor for each field, with a view into it for each parameter.
 
@@ -72,7 +79,7 @@ class FlatBuffers:
                 offset += p.numel()
                 old = self.views[field].get(name)
                 if old is not None and grew(old.shape, p.shape):
-                    views[name][tuple(map(slice, old.shape))].copy_(old)
+                    leading(views[name], old).copy_(old)
             self._flat[field], self.views[field] = flat, views
         self._layout = layout
 

@@ -51,14 +51,23 @@ def empirical_terms(samples: Samples, batch: Any) -> Tensor:
     return batch_loss(samples, samples.predict(batch))[None]
 
 
+def predict_with_likelihoods(
+    samples: Samples, batch: Any
+) -> tuple[Prediction, Likelihoods | None]:
+    """A batch's prediction, and the terms of its loss unless it is a classification."""
+    with Likelihoods() as likelihoods:
+        logits, targets, _, loss = prediction = samples.predict(batch)
+        if is_classification(logits, targets):
+            return prediction, None
+        loss(logits)
+    return prediction, likelihoods
+
+
 def exact_terms(samples: Samples, batch: Any) -> Tensor:
     """The terms of the exact Fisher, a mean over y ~ p(y | x)."""
-    with Likelihoods() as likelihoods:
-        logits, targets, criterion, loss = samples.predict(batch)
-        has_classes = is_classification(logits, targets)
-        if not has_classes:
-            loss(logits)
-    if has_classes:
+    prediction, likelihoods = predict_with_likelihoods(samples, batch)
+    logits, targets, criterion, _ = prediction
+    if likelihoods is None:
         return softmax_terms(samples.adjusted(logits, targets)).flatten()
     if not likelihoods.terms:
         found = "its own" if criterion is None else repr(criterion)

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import UninitializedParameter
 
-from .flat_buffers import grew
+from .flat_buffers import grew, leading
 from .parameters import as_real, named_parameters
 from .penalty import Penalty
 
 
 def _starts_with(parameter: Tensor, anchor: Tensor) -> bool:
-    block = parameter.detach()[tuple(map(slice, anchor.shape))]
-    return torch.equal(block.to(anchor), anchor)
+    return torch.equal(leading(parameter.detach(), anchor).to(anchor), anchor)
 
 
 def refuse_sharded(model: nn.Module) -> None:

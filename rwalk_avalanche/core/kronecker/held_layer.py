@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..flat_buffers import Scalar
+from ..flat_buffers import Scalar, leading
 from .blocks import Block
 from .layers import Adapter, Layer
 
@@ -22,13 +22,6 @@ class _BasePull(NamedTuple):
     row_sums: Tensor  # of the base, to notice a merge, which leaves no other sign
     product: Tensor | None  # Ω·O, unless that is zero
     value: Tensor
-
-
-def leading(tensor: Tensor, like: Tensor) -> Tensor:
-    """The part of a tensor that was there before it grew."""
-    return (
-        tensor if tensor.shape == like.shape else tensor[tuple(map(slice, like.shape))]
-    )
 
 
 class HeldLayer:

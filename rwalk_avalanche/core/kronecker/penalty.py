@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
-from ..flat_buffers import Gradients, Scalar, grew
+from ..flat_buffers import Gradients, Scalar, grew, leading
 from ..parameters import as_real, named_parameters, tracked
 from ..penalty import DiagonalPenalty, Penalty
 from .blocks import Block, merged, task_term
 from .estimate import Estimate, LayerFisher
-from .held_layer import HeldLayer, leading
+from .held_layer import HeldLayer
 from .layers import Layer, layers_of
 
 # The weight of S / max S. Below the head the factors hold better, and a strong score

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ..likelihood import Likelihoods, is_classification
+from ..likelihood import predict_with_likelihoods
 from ..samples import Samples
 
 
@@ -19,12 +19,8 @@ def probe(samples: Samples, batch: object, classes: Tensor) -> tuple[Tensor, int
     - Other uses of cross-entropy, BCE with logits and MSE get the exact Fisher.
     - Under any other loss, the penalty is the mean squared change of the outputs.
     """
-    with Likelihoods() as likelihoods:
-        logits, targets, _, loss = samples.predict(batch)
-        has_classes = is_classification(logits, targets)
-        if not has_classes:
-            loss(logits)
-    if has_classes:
+    (logits, targets, _, _), likelihoods = predict_with_likelihoods(samples, batch)
+    if likelihoods is None:
         terms, count = [_uniform_terms(samples, logits, targets, classes)], len(logits)
     elif likelihoods.terms:
         terms, count = likelihoods.terms, int(likelihoods.predictions)
