@@ -52,7 +52,7 @@ def pixels(count, *shape, seed=0):
     )
 
 
-def write_mnist(root):
+def write_mnist(root, learnable=False):
     raw = root / "MNIST" / "raw"
     raw.mkdir(parents=True)
     for name, count in ("train", 60), ("t10k", 30):
@@ -60,6 +60,9 @@ def write_mnist(root):
             pixels(count, 28, 28, seed=count),
             np.arange(count, dtype=np.uint8) * 3 % 10,
         )
+        if learnable:  # each class is a coarse pattern of its own, under some noise
+            patterns = (pixels(10, 4, 4) > 170).repeat(7, 1).repeat(7, 2)
+            x = (224 * patterns[y] + x // 8).astype(np.uint8)
         (raw / f"{name}-images-idx3-ubyte").write_bytes(
             struct.pack(">4I", 2051, count, 28, 28) + x.tobytes()
         )

@@ -1,23 +1,20 @@
 """The manual's examples, in the real trainers of Lightning and transformers."""
 
-import re
-
 import torch
 import transformers
 from helpers import benchmark, gap, mlp, weights
+from manual import blocks
 from sample_files import ROOT
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from rwalk_avalanche import RWalk
 
-PAGE = (ROOT / "docs/own-loop.md").read_text("utf-8")
+EXAMPLES = blocks(ROOT / "docs/own-loop.md")
 
 
 def run_example(library, **names):
-    (code,) = (
-        b for b in re.findall(r"```python\n(.*?)```", PAGE, re.S) if library in b
-    )
+    (code,) = (example for example in EXAMPLES if library in example)
     exec(code, names)
     return names["rwalk"]
 
