@@ -1,7 +1,7 @@
 """The Kronecker penalty at its default λ, a third of it and three times it.
 
 They run on the validation split. CIFAR-100's trials are short, at half the resolution,
-and beside as many of the diagonal.
+and beside trials of the diagonal's λ and rate.
 """
 
 import numpy as np
@@ -9,9 +9,9 @@ import numpy as np
 from benchmarks.runs import VALIDATION_SEEDS, parse, run, save
 from rwalk_avalanche.bench.data import load_data
 
-KRONECKER = "run --validation --fisher kronecker"
-SHORT = "--tasks 10 --steps 500 --optimizer soap --lr 2e-3"
-SHORT += " --augment shift-flip --delta-t 50"
+DIAGONAL = "run --validation"
+KRONECKER = f"{DIAGONAL} --fisher kronecker"
+SHORT = "--tasks 10 --steps 500 --optimizer soap --augment shift-flip --delta-t 50"
 
 args = parse(__doc__, seeds=None)
 if args.dataset == "mnist":
@@ -24,10 +24,13 @@ else:
     args.work.mkdir(parents=True, exist_ok=True)
     np.savez(half, x_train=x[0], y_train=y[0], x_test=x[1], y_test=y[1])
     commands = [
-        f"run --validation {SHORT} --head multi --lambda 10 30 100",
-        f"{KRONECKER} {SHORT} --head multi --lambda 0.03 0.1 0.3",
-        f"run --validation {SHORT} --exemplars 25 --lambda 1",
-        f"{KRONECKER} {SHORT} --exemplars 25",
+        f"{DIAGONAL} {SHORT} --head multi --lr 2e-3 --lambda 1 3 10 30 100",
+        f"{DIAGONAL} {SHORT} --head multi --lr 1e-3 --lambda 3",
+        f"{KRONECKER} {SHORT} --head multi --lr 2e-3 --lambda 0.03 0.1 0.3",
+        f"{DIAGONAL} {SHORT} --exemplars 25 --lr 2e-3 --lambda 1",
+        f"{DIAGONAL} {SHORT} --exemplars 25 --lr 1e-3 --lambda 1",
+        f"{KRONECKER} {SHORT} --exemplars 25 --lr 2e-3 --lambda 0.03 0.1",
+        f"{KRONECKER} {SHORT} --exemplars 25 --lr 1e-3",
     ]
     args.dataset = str(half)
     results, args.dataset = run(args, commands, VALIDATION_SEEDS[:1]), "cifar100"
