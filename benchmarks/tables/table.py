@@ -26,9 +26,8 @@ ROWS = {
             f"{ALONE} --exemplars 25 --method builtin",
             f"{ALONE} --exemplars 25 --method er-ace --bf16",
             f"{ALONE} --head multi",
-            f"{ALONE} {KRONECKER} --steps 2000",
         ],
-        "10 11": [f"{LONG} --steps 3000"],
+        "10 11": [f"{LONG} --steps 3000", f"{ALONE} {KRONECKER} --steps 2000"],
         "12 13": [f"{LONG} --steps 5000"],
     },
 }
