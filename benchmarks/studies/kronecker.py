@@ -1,4 +1,4 @@
-"""The Kronecker penalty at its default λ, a third of it and three times it.
+"""The Kronecker penalty at its default λ, and at values around it.
 
 They run on the validation split. CIFAR-100's trials are short, at half the resolution,
 and beside trials of the diagonal's λ and rate.
