@@ -11,13 +11,14 @@ from rwalk_avalanche.results.names import METHODS
 PAPER = "compare --recipe paper"
 TUNED = f"compare --methods {' '.join(METHODS)}"
 ALONE = "run --no-intransigence"  # on CIFAR-100, a reference costs as much as its row
-KRONECKER = "--head multi --fisher kronecker"
+KRONECKER = "--fisher kronecker"
+SMALL = [TUNED, f"run {KRONECKER} --head multi", f"run {KRONECKER} --exemplars 10"]
 LONG = f"{ALONE} --exemplars 25 --lr 1e-3 --lambda 2 --repeats 1"
 # No setting was chosen on the seeds of a tuned row, nor had any earlier run used them.
 UNSEEN = "10 11 12 13 14"
 ROWS = {
-    "digits": {UNSEEN: [TUNED]},
-    "mnist": {"0 1 2 3 4": [PAPER], UNSEEN: [TUNED, f"run {KRONECKER}"]},
+    "digits": {UNSEEN: SMALL},
+    "mnist": {"0 1 2 3 4": [PAPER], UNSEEN: SMALL},
     "cifar100": {
         "0": [PAPER],
         "10": [
@@ -26,8 +27,13 @@ ROWS = {
             f"{ALONE} --exemplars 25 --method builtin",
             f"{ALONE} --exemplars 25 --method er-ace --bf16",
             f"{ALONE} --head multi",
+            f"{ALONE} --head multi --lambda 3 --lr 2e-3 --steps 2000",
+            f"{ALONE} {KRONECKER} --exemplars 25 --steps 2000",
         ],
-        "10 11": [f"{LONG} --steps 3000", f"{ALONE} {KRONECKER} --steps 2000"],
+        "10 11": [
+            f"{LONG} --steps 3000",
+            f"{ALONE} {KRONECKER} --head multi --steps 2000",
+        ],
         "12 13": [f"{LONG} --steps 5000"],
     },
 }
