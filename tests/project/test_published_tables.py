@@ -19,8 +19,9 @@ GIVEN = [
     "device",
     "bf16",
 ]
-LONG_STEPS = [3000, 5000]  # two rows of CIFAR-100, which have these settings
-LONG_SETTINGS = {"lr": 1e-3, "strength": 2, "repeats": 1}
+LONG = {"lr": 1e-3, "strength": 2, "repeats": 1}
+# The diagonal's tuned CIFAR-100 rows that are longer than the recipe's, by their steps.
+OWN_SETTINGS = {2000: {"lr": 2e-3, "strength": 3}, 3000: LONG, 5000: LONG}
 pytestmark = pytest.mark.parametrize("dataset", ["digits", "mnist", "cifar100"])
 
 
@@ -34,10 +35,11 @@ def test_each_run_has_its_recipes_settings(dataset):
     for config in (run["config"] for run in runs(dataset)):
         row = (config[key] for key in ("method", "head", "exemplars", "seed"))
         options = {key: config[key] for key in GIVEN}
-        if config["steps"] in LONG_STEPS:
-            options.update(LONG_SETTINGS, steps=config["steps"])
+        steps = config["steps"]
         if config["fisher"] == "kronecker":
-            options.update(fisher="kronecker", steps=config["steps"])
+            options.update(fisher="kronecker", steps=steps)
+        elif config["recipe"] == "tuned" and steps in OWN_SETTINGS:
+            options.update(OWN_SETTINGS[steps], steps=steps)
         # A row that predates a correction has no revision, and its table says so.
         today = make_config(options, *row).to_json()
         assert {**today, "revision": None} == {**config, "revision": None}
