@@ -1,6 +1,9 @@
 import csv
 import json
+import multiprocessing
+import os
 import shutil
+import signal
 import subprocess
 import sys
 from statistics import fmean, stdev
@@ -201,35 +204,26 @@ def test_rows_that_differ_are_not_averaged_and_say_how(tmp_path, capsys):
     assert "mof" in lines[2] + lines[3] and "uniform" in lines[2] + lines[3]
 
 
-# Kills itself half-way through writing the second checkpoint.
-KILLED = """
-import os, signal, sys, torch
-from rwalk_avalanche.bench.cli import main
+def die_in_the_second_checkpoint(command, out):
+    def save(state, file, save=torch.save):
+        save(state, file)
+        if state["done"] == 2:
+            file.truncate(1000)
+            os.kill(os.getpid(), signal.SIGKILL)
 
-def save(state, file, save=torch.save):
-    save(state, file)
-    if state["done"] == 2:
-        file.truncate(1000)
-        os.kill(os.getpid(), signal.SIGKILL)
-
-torch.save = save
-main(sys.argv[1:])
-"""
+    torch.save = save
+    bench(command, out)
 
 
 def test_sigkill_while_writing_a_checkpoint(tmp_path, monkeypatch):
     command = f"run {QUICK} --exemplars 2 --selection entropy --no-intransigence"
     command += " --model cnn --augment shift"
-    arguments = [
-        sys.executable,
-        "-c",
-        KILLED,
-        *command.split(),
-        "--out",
-        tmp_path / "a",
-    ]
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    assert subprocess.run(arguments, capture_output=True).returncode == -9
+    child = multiprocessing.get_context("fork").Process(
+        target=die_in_the_second_checkpoint, args=(command, tmp_path / "a"), daemon=True
+    )
+    child.start()
+    child.join(120)
+    assert child.exitcode == -signal.SIGKILL
     tasks, train_task = [], task_loop._train_task
     monkeypatch.setattr(
         task_loop, "_train_task", lambda *a: tasks.append(a[-1]) or train_task(*a)

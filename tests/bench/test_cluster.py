@@ -3,9 +3,11 @@
 import os
 from collections import Counter
 
+import dask
 import joblib
 import pytest
 from distributed import Client, LocalCluster
+from distributed.utils import get_mp_context
 from helpers import SGD, benchmark, on, strategy
 
 from rwalk_avalanche import Method, RWalkPlugin, compare, load_results
@@ -14,9 +16,12 @@ from rwalk_avalanche.bench.cli import main
 
 @pytest.fixture(scope="module")
 def client():
+    """Its workers are forks of one process, which imports Avalanche for them all."""
     options = dict(host="127.0.0.1", dashboard_address=None, threads_per_worker=2)
-    with LocalCluster(n_workers=2, **options) as cluster, Client(cluster) as own:
-        yield own
+    with dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}):
+        get_mp_context().set_forkserver_preload(["distributed", "avalanche"])
+        with LocalCluster(n_workers=2, **options) as cluster, Client(cluster) as own:
+            yield own
 
 
 def contents(results):
