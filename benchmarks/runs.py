@@ -9,6 +9,7 @@ from statistics import fmean
 from rwalk_avalanche.bench.arguments import make_parser
 from rwalk_avalanche.bench.data import load_data
 from rwalk_avalanche.bench.grid import plan
+from rwalk_avalanche.bench.grid_search import search_and_train
 from rwalk_avalanche.bench.store import Store
 from rwalk_avalanche.bench.sweep import sweep
 from rwalk_avalanche.results.names import METHODS
@@ -17,8 +18,6 @@ from rwalk_avalanche.results.tables import as_csv, run_records
 RESULTS = Path(__file__).parent / "results"
 # One short training for every method, where the tuned recipe gives each its own.
 ALIKE = "--steps 500 --lr 3e-3 --schedule cosine --augment warp"
-MULTI, REPLAY = "Multi-head", "Single-head, 10 exemplars a class"
-PANELS = {MULTI: f"--head multi {ALIKE}", REPLAY: f"--exemplars 10 {ALIKE}"}
 VALIDATION_SEEDS = ["100", "101", "102"]
 
 
@@ -48,13 +47,26 @@ def run(args, commands, seeds=None, folder=None):
     They go to --work, without intransigence, unless a folder is given.
     """
     data, rows = _load(args.dataset, args.data_root), {}
-    shared = ["--device", args.device, "--seeds", *(seeds or args.seeds)]
-    shared += ["--bf16"] if args.bf16 else []
-    shared += [] if folder else ["--no-intransigence"]
     for command in commands:
-        planned = plan(make_parser().parse_args(command.split() + shared), data)
+        command += "" if folder else " --no-intransigence"
+        planned = plan(_flags(args, command, seeds or args.seeds), data)
         rows.update({row.stem: row for row in planned})
-    results = sweep(list(rows.values()), Store(folder or args.work), args.jobs)
+    return _checked(sweep(list(rows.values()), Store(folder or args.work), args.jobs))
+
+
+def search(args, command, seeds, folder):
+    """The results of one command that has --search, with its ``trials``."""
+    data, flags = _load(args.dataset, args.data_root), _flags(args, command, seeds)
+    return _checked(search_and_train(flags, data, Store(folder), args.jobs))
+
+
+def _flags(args, command, seeds):
+    shared = ["--device", args.device, "--seeds", *seeds]
+    shared += ["--bf16"] if args.bf16 else []
+    return make_parser().parse_args(command.split() + shared)
+
+
+def _checked(results):
     if results.failures:
         raise SystemExit("\n".join(results.failures))
     return results

@@ -8,7 +8,7 @@ MIDDLES = {
         "--head multi --lr 3e-3": {"rwalk": 1, "ewc": 1e5},
         "--exemplars 10 --lr 3e-3": {"rwalk": 0.1, "ewc": 10},
     },
-    "permuted-mnist": {"--head single --steps 250": {"rwalk": 1, "ewc": 100}},
+    "permuted-mnist": {"--head single --steps 250 --lr 1e-3": {"rwalk": 1, "ewc": 100}},
 }
 args = parse(__doc__, VALIDATION_SEEDS)
 commands = [

@@ -15,7 +15,7 @@ SHORT = "--tasks 10 --steps 500 --optimizer soap --augment shift-flip --delta-t 
 
 args = parse(__doc__, seeds=None)
 if args.dataset == "mnist":
-    commands = [f"{KRONECKER} --head multi --lambda 0.03 0.1 0.3"]
+    commands = [f"{KRONECKER} --head multi --lr 3e-3 --lambda 0.03 0.1 0.3"]
     results = run(args, commands, VALIDATION_SEEDS[:2])
 else:
     data, half = load_data("cifar100", args.data_root), args.work / "cifar100-half.npz"
