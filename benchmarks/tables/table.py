@@ -1,47 +1,44 @@
 """A dataset's table in both recipes, and their forgetting-intransigence planes.
 
-Result files go to results/runs, and those already there are reused.
+Result files go to results/runs, and those already there are reused. The trials of the
+rows that have a search are listed in tuning_DATASET.csv.
 """
 
-from benchmarks.runs import parse, run
+from benchmarks.runs import parse, run, save, search
+from benchmarks.tables.searches import KRONECKER, SEARCHES
 from rwalk_avalanche import load_results, plot_plane
 from rwalk_avalanche.results import report, summary, tables
-from rwalk_avalanche.results.names import METHODS
 
 PAPER = "compare --recipe paper"
-TUNED = f"compare --methods {' '.join(METHODS)}"
 ALONE = "run --no-intransigence"  # on CIFAR-100, a reference costs as much as its row
-KRONECKER = "--fisher kronecker"
-SMALL = [TUNED, f"run {KRONECKER} --head multi", f"run {KRONECKER} --exemplars 10"]
-LONG = f"{ALONE} --exemplars 25 --lr 1e-3 --lambda 2 --repeats 1"
-# No setting was chosen on the seeds of a tuned row, nor had any earlier run used them.
-UNSEEN = "10 11 12 13 14"
+SHORT = f"{ALONE} --exemplars 25 --steps 1000"
+# The rows that have no search, by their seeds.
 ROWS = {
-    "digits": {UNSEEN: SMALL},
-    "mnist": {"0 1 2 3 4": [PAPER], UNSEEN: SMALL},
+    "mnist": {"0 1 2 3 4": [PAPER]},
     "cifar100": {
         "0": [PAPER],
         "10": [
-            f"{ALONE} --exemplars 25 --method rwalk",
-            f"{ALONE} --exemplars 25 --method vanilla",
-            f"{ALONE} --exemplars 25 --method builtin",
-            f"{ALONE} --exemplars 25 --method er-ace --bf16",
+            *(f"{SHORT} --method {own}" for own in ("rwalk", "vanilla", "builtin")),
+            f"{SHORT} --method er-ace --bf16",
             f"{ALONE} --head multi",
-            f"{ALONE} --head multi --lambda 3 --lr 2e-3 --steps 2000",
-            f"{ALONE} {KRONECKER} --exemplars 25 --steps 2000",
+            f"{ALONE} {KRONECKER} --exemplars 25",
         ],
         "10 11": [
-            f"{LONG} --steps 3000",
-            f"{ALONE} {KRONECKER} --head multi --steps 2000",
+            f"{ALONE} --exemplars 25 --lr 1e-3 --lambda 2 --repeats 1 --steps 3000",
+            f"{ALONE} {KRONECKER} --head multi",
         ],
-        "12 13": [f"{LONG} --steps 5000"],
     },
 }
 
 args = parse(__doc__, seeds=None)
-folder = args.out / "runs" / args.dataset
-for seeds, commands in ROWS[args.dataset].items():
+folder, trials = args.out / "runs" / args.dataset, []
+for seeds, commands in ROWS.get(args.dataset, {}).items():
     run(args, commands, seeds.split(), folder)
+for command, seeds in SEARCHES.get(args.dataset, {}).items():
+    trials += search(args, command, seeds.split(), folder).trials
+if trials:
+    save(args, "tuning", trials)
+
 sections = summary.sections(load_results(folder))
 (args.out / f"table_{args.dataset}.md").write_text(
     tables.as_markdown(sections), "utf-8"

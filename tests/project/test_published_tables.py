@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from rwalk_avalanche import load_results
@@ -19,10 +20,10 @@ GIVEN = [
     "device",
     "bf16",
 ]
-LONG = {"lr": 1e-3, "strength": 2, "repeats": 1}
-# The diagonal's tuned CIFAR-100 rows that are longer than the recipe's, by their steps.
-OWN_SETTINGS = {2000: {"lr": 2e-3, "strength": 3}, 3000: LONG, 5000: LONG}
-pytestmark = pytest.mark.parametrize("dataset", ["digits", "mnist", "cifar100"])
+# The tuned CIFAR-100 rows that are not of the recipe's length, by their steps.
+OWN_SETTINGS = {1000: {}, 3000: {"lr": 1e-3, "strength": 2, "repeats": 1}}
+SEARCHED = ["digits", "mnist", "permuted-mnist"]
+each_table = pytest.mark.parametrize("dataset", [*SEARCHED, "cifar100"])
 
 
 def runs(dataset):
@@ -31,13 +32,14 @@ def runs(dataset):
     return results
 
 
+@each_table
 def test_each_run_has_its_recipes_settings(dataset):
     for config in (run["config"] for run in runs(dataset)):
         row = (config[key] for key in ("method", "head", "exemplars", "seed"))
         options = {key: config[key] for key in GIVEN}
         steps = config["steps"]
         if config["fisher"] == "kronecker":
-            options.update(fisher="kronecker", steps=steps)
+            options.update(fisher="kronecker")
         elif config["recipe"] == "tuned" and steps in OWN_SETTINGS:
             options.update(OWN_SETTINGS[steps], steps=steps)
         # A row that predates a correction has no revision, and its table says so.
@@ -45,6 +47,38 @@ def test_each_run_has_its_recipes_settings(dataset):
         assert {**today, "revision": None} == {**config, "revision": None}
 
 
+@each_table
 def test_the_table_shows_the_runs(dataset):
     table = (RESULTS / f"table_{dataset}.md").read_text("utf-8")
     assert table == tables.as_markdown(summary.sections(runs(dataset)))
+
+
+@pytest.mark.parametrize("dataset", SEARCHED)
+def test_each_tuned_row_has_the_settings_of_its_best_trial(dataset):
+    trials = pd.read_csv(RESULTS / f"tuning_{dataset}.csv")
+    trials = trials.fillna({"fisher": "", "lambda": 0})
+    row, settings = ["method", "head", "exemplars", "fisher"], ["lambda", "lr"]
+    scores = trials.groupby(row + settings, sort=False).average_accuracy.mean()
+    best = scores.groupby(level=row, sort=False).max()
+    configs = [r["config"] for r in runs(dataset) if r["config"]["recipe"] == "tuned"]
+    assert trials.validation.all() and configs
+    for config in configs:
+        filled = {"fisher": config["fisher"] or "", "lambda": config["lambda"] or 0}
+        key = tuple({**config, **filled}[name] for name in row + settings)
+        assert scores[key] == pytest.approx(best[key[: len(row)]], abs=1e-6)
+        assert config["seed"] not in set(trials.seed)
+
+
+@pytest.mark.parametrize("method", ["ewc", "pi", "rwalk"])
+@pytest.mark.parametrize("protocol", [("multi", 0), ("single", 0), ("single", 10)])
+def test_data_without_a_search_has_the_lambda_of_split_mnist(method, protocol):
+    options = dict(data_sha256="", tasks=5, validation=False, model="mlp")
+    options.update(recipe="tuned", device="cpu", bf16=False)
+
+    def strength(dataset):
+        given = {**options, "dataset": dataset}
+        return make_config(given, method, *protocol, 0).strength
+
+    assert strength("mine.npz") == strength("mnist")
+    if protocol != ("single", 0):
+        assert strength("permuted-mnist") == strength("mnist")
