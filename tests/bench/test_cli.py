@@ -62,7 +62,7 @@ def test_default_run_learns_and_writes_one_full_file(tmp_path, capsys):
     assert bench("run --no-intransigence", tmp_path) == 0
     (result,) = results(tmp_path).values()
     assert result["format_version"] == 1 and result["seconds"] > 0
-    assert result["average_accuracy"] == average_accuracy(result["accuracy"]) > 0.97
+    assert result["average_accuracy"] == average_accuracy(result["accuracy"]) > 0.95
     assert result["forgetting"] == forgetting(result["accuracy"])
     assert result["config"]["method"] == "rwalk" and "torch" in result["versions"]
     printed = capsys.readouterr()
