@@ -12,7 +12,6 @@ from rwalk_avalanche.bench.grid import plan
 from rwalk_avalanche.bench.grid_search import search_and_train
 from rwalk_avalanche.bench.store import Store
 from rwalk_avalanche.bench.sweep import sweep
-from rwalk_avalanche.results.names import METHODS
 from rwalk_avalanche.results.tables import as_csv, run_records
 
 RESULTS = Path(__file__).parent / "results"
@@ -97,10 +96,7 @@ def curves(axes, results, line, x):
     for name, values in points.items():
         xs = sorted(values)
         (drawn,) = axes.plot(
-            xs,
-            [fmean(values[v]) for v in xs],
-            marker="o",
-            label=METHODS.get(name, name),
+            xs, [fmean(values[v]) for v in xs], marker="o", label=name
         )
         low, high = ([pick(values[v]) for v in xs] for pick in (min, max))
         axes.fill_between(
