@@ -95,9 +95,7 @@ def curves(axes, results, line, x):
         points[config[line]][config[x]].append(100 * result["average_accuracy"])
     for name, values in points.items():
         xs = sorted(values)
-        (drawn,) = axes.plot(
-            xs, [fmean(values[v]) for v in xs], marker="o", label=name
-        )
+        (drawn,) = axes.plot(xs, [fmean(values[v]) for v in xs], marker="o", label=name)
         low, high = ([pick(values[v]) for v in xs] for pick in (min, max))
         axes.fill_between(
             xs, low, high, color=drawn.get_color(), alpha=0.15, linewidth=0
