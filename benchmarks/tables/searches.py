@@ -13,11 +13,10 @@ def _grid(lowest, rates):
     return f"--search lambda={strengths} lr={rates}"
 
 
-def _split(rates, seeds_alone):
+def _split(rates, seeds_alone, seeds_replay):
     """Twelve trials of λ and the rate, or seven rates for a method that has no λ."""
     alone = f"compare --search-seeds {seeds_alone} --exemplars 0"
-    # With exemplars, the settings differ by less than the seeds do.
-    replay = "compare --search-seeds 100 101 --exemplars 10 --heads single"
+    replay = f"compare --search-seeds {seeds_replay} --exemplars 10 --heads single"
     return [
         f"{alone} --methods rwalk pi {_grid(0.01, rates)}",
         f"{alone} --methods ewc {_grid(1000, rates)}",
@@ -46,8 +45,10 @@ def _permuted(rates):
 _VANILLA = (
     f"compare --exemplars 0 --methods vanilla {_RATE_ALONE} --search-seeds 100 101 102"
 )
-_MNIST = _split("1e-3,3e-3,1e-2", "100")
-_DIGITS = _split("3e-3,1e-2,3e-2", "100 101")  # of 131 validation samples
+# With exemplars, the settings differ by less than the seeds do.
+_MNIST = _split("1e-3,3e-3,1e-2", "100", "100 101")
+# The digits have only 131 validation samples.
+_DIGITS = _split("3e-3,1e-2,3e-2", "100 101 102", "100 101 102")
 
 # Each command has the test seeds of its rows. No setting was chosen on those.
 SEARCHES = {

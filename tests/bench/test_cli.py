@@ -58,12 +58,11 @@ def test_help_does_not_import_torch():
     assert "--exemplars" in text and text.endswith("set()\n")
 
 
-@pytest.mark.parametrize("flags, least", [("", 0.95), ("--lambda 1 --lr 0.01", 0.97)])
-def test_default_run_learns_and_writes_one_full_file(tmp_path, capsys, flags, least):
-    assert bench(f"run --no-intransigence {flags}", tmp_path) == 0
+def test_default_run_learns_and_writes_one_full_file(tmp_path, capsys):
+    assert bench("run --no-intransigence", tmp_path) == 0
     (result,) = results(tmp_path).values()
     assert result["format_version"] == 1 and result["seconds"] > 0
-    assert result["average_accuracy"] == average_accuracy(result["accuracy"]) > least
+    assert result["average_accuracy"] == average_accuracy(result["accuracy"]) > 0.97
     assert result["forgetting"] == forgetting(result["accuracy"])
     assert result["config"]["method"] == "rwalk" and "torch" in result["versions"]
     printed = capsys.readouterr()
