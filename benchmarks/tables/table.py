@@ -11,22 +11,18 @@ from rwalk_avalanche.results import report, summary, tables
 
 PAPER = "compare --recipe paper"
 ALONE = "run --no-intransigence"  # on CIFAR-100, a reference costs as much as its row
-SHORT = f"{ALONE} --exemplars 25 --steps 1000"
+REPLAY = f"{ALONE} --exemplars 25"
 # The rows that have no search, by their seeds.
 ROWS = {
     "mnist": {"0 1 2 3 4": [PAPER]},
     "cifar100": {
         "0": [PAPER],
         "10": [
-            *(f"{SHORT} --method {own}" for own in ("rwalk", "vanilla", "builtin")),
-            f"{SHORT} --method er-ace --bf16",
+            *(f"{REPLAY} --method {own}" for own in ("rwalk", "vanilla", "builtin")),
+            f"{REPLAY} {KRONECKER}",
             f"{ALONE} --head multi",
-            f"{ALONE} {KRONECKER} --exemplars 25",
         ],
-        "10 11": [
-            f"{ALONE} --exemplars 25 --lr 1e-3 --lambda 2 --repeats 1 --steps 3000",
-            f"{ALONE} {KRONECKER} --head multi",
-        ],
+        "10 11": [f"{ALONE} {KRONECKER} --head multi"],
     },
 }
 

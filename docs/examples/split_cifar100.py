@@ -26,7 +26,7 @@ def block(inputs, outputs):
 def make_strategy(steps):
     layers = [*block(3, 32), *block(32, 64), nn.Flatten(), nn.Linear(4096, 100)]
     model = nn.Sequential(*layers).to(memory_format=torch.channels_last)
-    optimizer = rw.ConvSOAP(model.parameters())
+    optimizer = rw.ConvSOAP(model.parameters(), lr=0.002)
     cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     return Naive(
         model=model,
@@ -34,8 +34,8 @@ def make_strategy(steps):
         train_mb_size=64,
         eval_mb_size=256,
         plugins=[
-            rw.RWalkPlugin(2, delta_t=50),
-            rw.ExemplarReplayPlugin(25),
+            rw.RWalkPlugin(1, delta_t=50),
+            rw.ExemplarReplayPlugin(25, repeats=4),
             rw.LossMaskPlugin("single"),
             rw.InMemoryPlugin(augment=rw.random_shift_flip, steps=steps),
             LRSchedulerPlugin(cosine, step_granularity="iteration"),
@@ -47,7 +47,7 @@ def make_strategy(steps):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-root", help="where CIFAR-100 is, or is downloaded to")
-    parser.add_argument("--steps", type=int, default=3000, help="for each task")
+    parser.add_argument("--steps", type=int, default=2000, help="for each task")
     args = parser.parse_args()
     # Avalanche's default would crop at random, and the plugin does the augmenting.
     standardise = transforms.Normalize(

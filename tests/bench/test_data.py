@@ -84,7 +84,7 @@ def test_cifar_equals_split_cifar100_from_either_source(
     assert load_data("cifar100", tmp_path).sha256 == downloaded.sha256
 
 
-def test_the_cifar_example_trains_as_the_runners_best_row(
+def test_the_cifar_example_trains_as_the_runner_does(
     tmp_path, split_cifar, monkeypatch, capsys
 ):
     monkeypatch.setattr("sys.argv", ["split_cifar100.py", "--steps", "1"])
@@ -94,7 +94,7 @@ def test_the_cifar_example_trains_as_the_runners_best_row(
     monkeypatch.setattr(torchvision.datasets, "CIFAR100", SmallCIFAR)
     data = load_data("cifar100", tmp_path)
     options = dict(recipe="tuned", validation=False, device="cpu", bf16=False, steps=3)
-    options.update(data.options(None, None), lr=1e-3, strength=2, repeats=1)
+    options.update(data.options(None, None))
     config = make_config(options, "rwalk", "single", 25, 0)
     benchmark, weights = make_benchmark(data, config), []
     for make in (

@@ -20,8 +20,6 @@ GIVEN = [
     "device",
     "bf16",
 ]
-# The tuned CIFAR-100 rows that are not of the recipe's length, by their steps.
-OWN_SETTINGS = {1000: {}, 3000: {"lr": 1e-3, "strength": 2, "repeats": 1}}
 SEARCHED = ["digits", "mnist", "permuted-mnist"]
 each_table = pytest.mark.parametrize("dataset", [*SEARCHED, "cifar100"])
 
@@ -37,11 +35,8 @@ def test_each_run_has_its_recipes_settings(dataset):
     for config in (run["config"] for run in runs(dataset)):
         row = (config[key] for key in ("method", "head", "exemplars", "seed"))
         options = {key: config[key] for key in GIVEN}
-        steps = config["steps"]
         if config["fisher"] == "kronecker":
             options.update(fisher="kronecker")
-        elif config["recipe"] == "tuned" and steps in OWN_SETTINGS:
-            options.update(OWN_SETTINGS[steps], steps=steps)
         # A row that predates a correction has no revision, and its table says so.
         today = make_config(options, *row).to_json()
         assert {**today, "revision": None} == {**config, "revision": None}
