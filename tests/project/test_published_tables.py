@@ -20,8 +20,10 @@ GIVEN = [
     "device",
     "bf16",
 ]
-SEARCHED = ["digits", "mnist", "permuted-mnist"]
-each_table = pytest.mark.parametrize("dataset", [*SEARCHED, "cifar100"])
+UNSET = {"fisher": "", "lambda": 0, "repeats": 0, "optimizer": ""}
+each_table = pytest.mark.parametrize(
+    "dataset", ["digits", "mnist", "permuted-mnist", "cifar100"]
+)
 
 
 def runs(dataset):
@@ -48,17 +50,26 @@ def test_the_table_shows_the_runs(dataset):
     assert table == tables.as_markdown(summary.sections(runs(dataset)))
 
 
-@pytest.mark.parametrize("dataset", SEARCHED)
-def test_each_tuned_row_has_the_settings_of_its_best_trial(dataset):
+def trials_of(dataset):
     trials = pd.read_csv(RESULTS / f"tuning_{dataset}.csv")
-    trials = trials.fillna({"fisher": "", "lambda": 0})
-    row, settings = ["method", "head", "exemplars", "fisher"], ["lambda", "lr"]
+    if dataset == "cifar100":  # some rows have their trials at half the resolution
+        halved = pd.read_csv(RESULTS / "kronecker_cifar100.csv")
+        halved = halved[(halved["head"] == "multi") | (halved.fisher == "kronecker")]
+        trials = pd.concat([trials[trials["head"] == "single"], halved])
+    return trials.assign(optimizer=trials.get("optimizer", "")).fillna(UNSET)
+
+
+@each_table
+def test_each_tuned_row_has_the_settings_of_its_best_trial(dataset):
+    trials = trials_of(dataset)
+    row = ["method", "head", "exemplars", "fisher"]
+    settings = ["lambda", "lr", "repeats", "optimizer"]
     scores = trials.groupby(row + settings, sort=False).average_accuracy.mean()
     best = scores.groupby(level=row, sort=False).max()
     configs = [r["config"] for r in runs(dataset) if r["config"]["recipe"] == "tuned"]
     assert trials.validation.all() and configs
     for config in configs:
-        filled = {"fisher": config["fisher"] or "", "lambda": config["lambda"] or 0}
+        filled = {name: config.get(name) or unset for name, unset in UNSET.items()}
         key = tuple({**config, **filled}[name] for name in row + settings)
         assert scores[key] == pytest.approx(best[key[: len(row)]], abs=1e-6)
         assert config["seed"] not in set(trials.seed)
