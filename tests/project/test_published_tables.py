@@ -39,9 +39,7 @@ def test_each_run_has_its_recipes_settings(dataset):
         options = {key: config[key] for key in GIVEN}
         if config["fisher"] == "kronecker":
             options.update(fisher="kronecker")
-        # A row that predates a correction has no revision, and its table says so.
-        today = make_config(options, *row).to_json()
-        assert {**today, "revision": None} == {**config, "revision": None}
+        assert make_config(options, *row).to_json() == config
 
 
 @each_table
