@@ -12,15 +12,18 @@ from rwalk_avalanche.results import report, summary, tables
 PAPER = "compare --recipe paper"
 ALONE = "run --no-intransigence"  # on CIFAR-100, a reference costs as much as its row
 REPLAY = f"{ALONE} --exemplars 25"
+RESNET = f"{ALONE} --exemplars 25 --model slim-resnet18 --bf16"
+WITH_EXEMPLARS = "rwalk", "vanilla", "builtin", "er-ace"
 # The rows that have no search, by their seeds.
 ROWS = {
     "mnist": {"0 1 2 3 4": [PAPER]},
     "cifar100": {
         "0": [PAPER],
         "10": [
-            *(f"{REPLAY} --method {own}" for own in ("rwalk", "vanilla", "builtin")),
+            *(f"{REPLAY} --method {method}" for method in WITH_EXEMPLARS),
             f"{REPLAY} {KRONECKER}",
             f"{ALONE} --head multi",
+            RESNET,
         ],
         "10 11": [f"{ALONE} {KRONECKER} --head multi"],
     },
