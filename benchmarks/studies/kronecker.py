@@ -1,7 +1,7 @@
 """The Kronecker penalty at its default λ, and at values around it.
 
 They run on the validation split. CIFAR-100's trials are short, at half the resolution,
-and beside trials of the diagonal's λ and rate.
+and beside trials of the diagonal's and LwF's settings.
 """
 
 import numpy as np
@@ -12,6 +12,7 @@ from rwalk_avalanche.bench.data import load_data
 DIAGONAL = "run --validation"
 KRONECKER = f"{DIAGONAL} --fisher kronecker"
 SHORT = "--tasks 10 --steps 500 --optimizer soap --augment shift-flip --delta-t 50"
+LWF = f"run --validation {SHORT} --head multi --method lwf"
 
 args = parse(__doc__, seeds=None)
 if args.dataset == "mnist":
@@ -27,6 +28,9 @@ else:
         f"{DIAGONAL} {SHORT} --head multi --lr 2e-3 --lambda 1 3 10 30 100",
         f"{DIAGONAL} {SHORT} --head multi --lr 1e-3 --lambda 3",
         f"{KRONECKER} {SHORT} --head multi --lr 2e-3 --lambda 0.03 0.1 0.3",
+        f"{LWF} --lr 2e-3 --lambda 1 3 10 100",
+        f"{LWF} --lr 5e-4 --lambda 10",
+        f"{LWF} --lr 1e-3 --lambda 3 10 --optimizer adam",
         f"{DIAGONAL} {SHORT} --exemplars 25 --lr 2e-3 --lambda 1",
         f"{DIAGONAL} {SHORT} --exemplars 25 --lr 1e-3 --lambda 1",
         f"{KRONECKER} {SHORT} --exemplars 25 --lr 2e-3 --lambda 0.03 0.1",
