@@ -11,7 +11,7 @@ from rwalk_avalanche.results import report, summary, tables
 
 PAPER = "compare --recipe paper"
 ALONE = "run --no-intransigence"  # on CIFAR-100, a reference costs as much as its row
-REPLAY = f"{ALONE} --exemplars 25"
+REPLAY = "run --exemplars 25"
 RESNET = f"{ALONE} --exemplars 25 --model slim-resnet18 --bf16"
 WITH_EXEMPLARS = "rwalk", "vanilla", "builtin", "er-ace"
 # The rows that have no search, by their seeds.
