@@ -24,6 +24,8 @@ ROWS = {
             f"{REPLAY} {KRONECKER}",
             f"{ALONE} --head multi",
             RESNET,
+            f"{RESNET} --method vanilla",
+            f"{RESNET} {KRONECKER}",
         ],
         "10 11": [f"{ALONE} {KRONECKER} --head multi"],
     },
