@@ -65,13 +65,13 @@ def test_each_tuned_row_has_the_settings_of_its_best_trial(dataset):
     scores = trials.groupby(row + settings, sort=False).average_accuracy.mean()
     best = scores.groupby(level=row, sort=False).max()
     configs = [r["config"] for r in runs(dataset) if r["config"]["recipe"] == "tuned"]
-    configs = [config for config in configs if config["model"] in set(trials.model)]
-    assert trials.validation.all() and configs
-    for config in configs:
+    searched = [config for config in configs if config["model"] in set(trials.model)]
+    assert trials.validation.all() and searched
+    assert {config["seed"] for config in configs}.isdisjoint(trials.seed)
+    for config in searched:
         filled = {name: config.get(name) or unset for name, unset in UNSET.items()}
         key = tuple({**config, **filled}[name] for name in row + settings)
         assert scores[key] == pytest.approx(best[key[: len(row)]], abs=1e-6)
-        assert config["seed"] not in set(trials.seed)
 
 
 @pytest.mark.parametrize("method", ["ewc", "pi", "rwalk"])
