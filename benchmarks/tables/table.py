@@ -10,24 +10,27 @@ from rwalk_avalanche import load_results, plot_plane
 from rwalk_avalanche.results import report, summary, tables
 
 PAPER = "compare --recipe paper"
-ALONE = "run --no-intransigence"  # on CIFAR-100, a reference costs as much as its row
 REPLAY = "run --exemplars 25"
-RESNET = f"{ALONE} --exemplars 25 --model slim-resnet18 --bf16"
-WITH_EXEMPLARS = "rwalk", "vanilla", "builtin", "er-ace"
+RESNET = f"{REPLAY} --model slim-resnet18 --bf16 --no-intransigence"
+RIVALS = "vanilla", "builtin", "er-ace"
 # The rows that have no search, by their seeds.
 ROWS = {
     "mnist": {"0 1 2 3 4": [PAPER]},
     "cifar100": {
         "0": [PAPER],
         "10": [
-            *(f"{REPLAY} --method {method}" for method in WITH_EXEMPLARS),
-            f"{REPLAY} {KRONECKER}",
-            f"{ALONE} --head multi",
+            *(f"{REPLAY} --method {method}" for method in RIVALS),
+            "run --head multi --method lwf",
             RESNET,
             f"{RESNET} --method vanilla",
             f"{RESNET} {KRONECKER}",
         ],
-        "10 11": [f"{ALONE} {KRONECKER} --head multi"],
+        "10 11": [
+            "run --head multi",
+            f"run --head multi {KRONECKER}",
+            REPLAY,
+            f"{REPLAY} {KRONECKER}",
+        ],
     },
 }
 
