@@ -8,7 +8,7 @@ import lazy_loader
 
 from ._stored.paths import register_released_modules
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 register_released_modules()
