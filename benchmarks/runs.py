@@ -1,6 +1,7 @@
 """What the scripts that train through rwalk-bench share."""
 
 import argparse
+import csv
 from collections import defaultdict
 from functools import lru_cache
 from pathlib import Path
@@ -85,6 +86,25 @@ def save_lines(args, name, lines):
     text = as_csv(lines)
     (args.out / f"{name}.csv").write_text(text)
     print(text)
+
+
+class Lines:
+    """A CSV file with a line for each run: its settings, and then what it measured."""
+
+    def __init__(self, path, settings, measures):
+        self.path, self.measures = path, measures
+        if not path.exists():
+            path.write_text(",".join([*settings, *measures]) + "\n")
+
+    def result(self, train, *settings):
+        """Read the measures of ``train(*settings)``, or else run it and add them."""
+        for line in csv.reader(self.path.read_text().splitlines()):
+            if line[: len(settings)] == list(map(str, settings)):
+                return dict(zip(self.measures, map(float, line[len(settings) :])))
+        values = [round(value, 2) for value in train(*settings)]
+        with self.path.open("a") as file:
+            print(*settings, *values, sep=",", file=file)
+        return dict(zip(self.measures, values))
 
 
 def curves(axes, results, line, x):

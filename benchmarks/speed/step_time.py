@@ -9,15 +9,20 @@ import gc
 import statistics
 import time
 from functools import cache
-from itertools import accumulate
 
 import torch
 from avalanche.training import Naive
 from avalanche.training.plugins import RWalkPlugin as BuiltIn
 from torch import nn
-from torch.profiler import profile
 
-from benchmarks.speed.timing import naive, parser, random_stream, save, tensor_bytes
+from benchmarks.speed.timing import (
+    naive,
+    parser,
+    peak_bytes,
+    random_stream,
+    save,
+    tensor_bytes,
+)
 from rwalk_avalanche import RWalkPlugin
 from rwalk_avalanche.bench.models import build_model
 
@@ -81,17 +86,14 @@ def contender(who, name, device, batches):
 
 def memory(who, name, device, batches):
     """What the plugin holds, and the peak of the whole training, in models."""
-    with profile(profile_memory=True) as trace:
-        strategy = contender(who, name, device, batches[:2])
-        strategy.train(stream(name)[1])
-    events = trace.profiler.kineto_results.events()
-    changes = [
-        (event.start_ns(), event.nbytes())
-        for event in events
-        if event.name() == "[memory]"
-        and event.device_type().name.lower() == device.type
-    ]
-    peak = max(accumulate(change for _, change in sorted(changes)))
+    trained = []
+
+    def train():
+        trained.append(contender(who, name, device, batches[:2]))
+        trained[0].train(stream(name)[1])
+
+    peak = peak_bytes(train, device_type=device.type)
+    (strategy,) = trained
     held = tensor_bytes(strategy.plugins[:-3])  # less Avalanche's own three
     size = 4 * sum(p.numel() for p in strategy.model.parameters())
     return dict(parameters=size // 4, held=held / size, peak=peak / size)

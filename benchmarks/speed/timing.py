@@ -5,6 +5,7 @@ import gc
 import json
 import platform
 import time
+from itertools import accumulate
 from pathlib import Path
 from types import FunctionType, ModuleType
 
@@ -12,6 +13,7 @@ import torch
 from avalanche.benchmarks import nc_benchmark
 from avalanche.training import Naive
 from avalanche.training.plugins import EvaluationPlugin
+from torch.profiler import profile
 from torch.utils.data import TensorDataset
 
 RESULTS = Path(__file__).parents[1] / "results/speed"
@@ -49,6 +51,19 @@ def seconds(function, *args):
     start = time.perf_counter()
     function(*args)
     return time.perf_counter() - start
+
+
+def peak_bytes(function, *args, device_type="cpu"):
+    """Find the most tensor memory that the call adds at one time."""
+    with profile(profile_memory=True) as trace:
+        function(*args)
+    changes = [
+        (event.start_ns(), event.nbytes())
+        for event in trace.profiler.kineto_results.events()
+        if event.name() == "[memory]"
+        and event.device_type().name.lower() == device_type
+    ]
+    return max(accumulate(change for _, change in sorted(changes)))
 
 
 def tensor_bytes(root):

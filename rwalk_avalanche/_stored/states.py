@@ -39,6 +39,18 @@ def _regulariser_from_1(state: State) -> State:
     }
 
 
+def _regulariser_from_2(state: State) -> State:
+    """Version 2 had the sum of the tasks' Kronecker Fishers, each times 1.5.
+
+    A task's term is now its Fisher times a scale of its own, for which 3 / 8 is usual.
+    """
+    penalties = [
+        {**penalty, "task_weight": 4.0} if penalty["kind"] == "kronecker" else penalty
+        for penalty in state["penalties"]
+    ]
+    return {**state, "penalties": penalties}
+
+
 def _buffer_from_1(state: State) -> State:
     """Version 1 ranked exemplars by their order alone. 0.1.0 lacked two entries."""
 
@@ -70,9 +82,9 @@ def _checkpoint_from_1(state: State) -> State:
 
 # For each kind, the function from version 1 to 2, then from 2 to 3, and so on.
 _MIGRATIONS: dict[str, list[Callable[[State], State]]] = {
-    "RWalkPlugin": [_regulariser_from_1],
-    "EWCPlusPlusPlugin": [_regulariser_from_1],
-    "PathIntegralPlugin": [_regulariser_from_1],
+    "RWalkPlugin": [_regulariser_from_1, _regulariser_from_2],
+    "EWCPlusPlusPlugin": [_regulariser_from_1, _regulariser_from_2],
+    "PathIntegralPlugin": [_regulariser_from_1, _regulariser_from_2],
     "PerClassBuffer": [_buffer_from_1],
     "ExemplarReplayPlugin": [_with_chunks_seen],
     "GaussianReplayPlugin": [_with_chunks_seen],

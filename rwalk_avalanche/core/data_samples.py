@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
 from itertools import islice
@@ -13,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
 from .checks import check_count
 from .no_trace import own_randomness
 from .parameters import unwrap
-from .samples import Prediction, Samples, logits_of
+from .samples import Prediction, Samples, in_chunks, logits_of
 
 LossFunction = Callable[[Any, Any], Tensor]
 _CHUNK = 32  # samples at one time, where no loader says what fits
@@ -35,6 +36,8 @@ class DataSamples(Samples):
     :param count: the most samples to take.
     """
 
+    _seed: int | None = None  # of the dataset's random transforms
+
     def __init__(
         self,
         model: nn.Module,
@@ -43,11 +46,12 @@ class DataSamples(Samples):
         count: int,
         seed: int,
     ) -> None:
+        self._seed, count = seed, check_count("samples", count, low=1)
         with own_randomness(seed):
-            chosen = _choose(data, check_count("samples", count, low=1))
-        if not chosen:
+            shuffled = _shuffled(data, count)
+        if not len(shuffled):
             raise ValueError("the data for the per-sample Fisher has no samples")
-        self._set_up(model, data, loss_function, chosen)
+        self._set_up(model, data, loss_function, shuffled, count)
 
     def _set_up(
         self,
@@ -55,17 +59,24 @@ class DataSamples(Samples):
         data: Any,
         loss_function: LossFunction | None,
         samples: Any,
+        count: int,
     ) -> None:
         self.model, self._loss_function, self._samples = model, loss_function, samples
         self._collate = getattr(data, "collate_fn", None) or default_collate
         self.is_stacked = self._collate is default_collate
         size, indices = getattr(data, "batch_size", None) or _CHUNK, range(len(samples))
-        self.chunks = [list(indices[start : start + size]) for start in indices[::size]]
+        self.chunks = in_chunks(indices[:count], size)
+        self.spare_chunks = in_chunks(indices[count:], size)
         arguments = inspect.signature(unwrap(model).forward).parameters.values()
         self._named = {argument.name for argument in arguments}
         self._takes_labels = "labels" in self._named or any(
             argument.kind is argument.VAR_KEYWORD for argument in arguments
         )
+
+    @contextmanager
+    def running(self) -> Iterator[nn.Module]:
+        with super().running() as model, own_randomness(self._seed):
+            yield model
 
     def read(self, index: int) -> Any:
         sample = self._samples[index]
@@ -87,18 +98,22 @@ class DataSamples(Samples):
         """The output for a batch that is not a mapping."""
         return unwrap(self.model)(batch[0])
 
-    def predict(self, batch: Any) -> Prediction:
-        own_loss = None
+    def targets(self, batch: Any) -> Any:
         if isinstance(batch, dict):
-            targets, (own_loss, logits) = batch.get("labels"), self._by_keywords(batch)
-        elif isinstance(batch, (list, tuple)):
-            targets = batch[1] if len(batch) > 1 else None
-            logits = logits_of(self.call_model(batch))
+            return batch.get("labels")
+        if isinstance(batch, (list, tuple)):
+            return batch[1] if len(batch) > 1 else None
+        raise ValueError(
+            f"a batch must be (input, target) or a mapping, not a "
+            f"{type(batch).__name__}"
+        )
+
+    def predict(self, batch: Any) -> Prediction:
+        targets = self.targets(batch)
+        if isinstance(batch, dict):
+            own_loss, logits = self._by_keywords(batch)
         else:
-            raise ValueError(
-                f"a batch must be (input, target) or a mapping, not a "
-                f"{type(batch).__name__}"
-            )
+            own_loss, logits = None, logits_of(self.call_model(batch))
         if self._loss_function is None and own_loss is not None:
             return Prediction(logits, targets, None, lambda _: own_loss)
         if self._loss_function is None:
@@ -169,8 +184,8 @@ def _check_cross_entropy_fits(logits: Any, targets: Any) -> None:
     )
 
 
-def _choose(data: Any, count: int) -> list[Any]:
-    """Random samples, or the first of a stream."""
+def _shuffled(data: Any, count: int) -> Subset[Any] | list[Any]:
+    """Put the data in random order, unread. Of a stream, keep the first samples."""
     dataset: Any = data.dataset if isinstance(data, DataLoader) else data
     if isinstance(data, DataLoader) and data.batch_sampler is None:
         raise ValueError(
@@ -185,5 +200,5 @@ def _choose(data: Any, count: int) -> list[Any]:
     if isinstance(data, DataLoader):  # a copy, since a sampler may have a generator
         sampler: Any = deepcopy(data.batch_sampler, {id(dataset): dataset})
         indices = [index for batch in sampler for index in batch]
-    places = torch.randperm(len(indices))[:count].tolist()
-    return [dataset[indices[place]] for place in places]
+    places = torch.randperm(len(indices)).tolist()
+    return Subset(dataset, [indices[place] for place in places])

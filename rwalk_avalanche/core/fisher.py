@@ -17,6 +17,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from . import ranks
 from .likelihood import batch_loss, empirical_terms, exact_terms, is_softmax_loss
+from .no_trace import own_randomness
 from .parameters import as_real, named_modules, tracked
 from .samples import Samples
 from .vectorised_fisher import graph_edges, vectorised_squares
@@ -97,8 +98,7 @@ def examine_loss(samples: Samples, index: int) -> tuple[int, bool]:
         return 2, is_softmax_loss(pair)
     if not is_softmax_loss(pair):
         once, again, twice = (
-            batch_loss(samples, samples.predict(samples.load([index] * copies)))
-            for copies in (1, 1, 2)
+            _loss_of_copies(samples, index, copies) for copies in (1, 1, 2)
         )
         is_separate = any(twice.isclose(n * once, 0.02, 1e-4) for n in (1, 2))
         if once == again and not is_separate:  # a random loss cannot be examined
@@ -108,6 +108,13 @@ def examine_loss(samples: Samples, index: int) -> tuple[int, bool]:
                 f"{once:.3g} for a sample, and {twice:.3g} for two copies of it"
             )
     return 1, is_softmax_loss(pair)
+
+
+def _loss_of_copies(samples: Samples, index: int, copies: int) -> Tensor:
+    """Compute the loss, with any random transform of the sample the same each time."""
+    with own_randomness(seed=0):
+        batch = samples.load([index] * copies)
+    return batch_loss(samples, samples.predict(batch))
 
 
 def _sums_of_squares(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .binding import Binding
 from .flat_buffers import Scalar
+from .parameters import real_view
 from .penalty import Penalty
 from .running_statistics import RunningStatistics
 
@@ -31,7 +32,7 @@ def _dense_and_real(gradient: Tensor) -> Tensor:
     """It shares the gradient's memory if that is dense."""
     if gradient.is_sparse:
         gradient = gradient.to_dense()
-    return torch.view_as_real(gradient) if gradient.is_complex() else gradient
+    return real_view(gradient)
 
 
 class StepGradient:

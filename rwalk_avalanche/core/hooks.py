@@ -11,7 +11,6 @@ from weakref import WeakSet
 
 from torch import nn
 from torch.jit import ScriptModule
-from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -21,33 +20,14 @@ from .parameters import tracked, unwrap
 class Hook:
     """A module's hook. In a copy or a pickle of the model, it does nothing."""
 
-    def __init__(self, function: Callable[..., None]) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
 
-    def __call__(self, *arguments: Any) -> None:
-        self._function(*arguments)
+    def __call__(self, *arguments: Any) -> Any:
+        return self._function(*arguments)
 
     def __reduce__(self) -> Any:
         return partial, (sys.audit, "rwalk_avalanche.hook")
-
-
-def has_running_statistics(layer: nn.Module) -> bool:
-    """Whether this is a BatchNorm, or the like, that keeps a running mean."""
-    return isinstance(layer, _NormBase) and layer.track_running_stats
-
-
-def _to_eval_mode(layer: nn.Module, inputs: Any) -> None:
-    layer.training = False
-
-
-def hold_running_statistics(layers: Iterable[nn.Module]) -> ExitStack:
-    """Run the normalisations among ``layers`` in eval mode, until it is closed."""
-    hooks = ExitStack()
-    for layer in filter(has_running_statistics, layers):
-        hooks.enter_context(layer.register_forward_pre_hook(Hook(_to_eval_mode)))
-        hooks.callback(layer.train, layer.training)
-        layer.eval()
-    return hooks
 
 
 def watch_saving_and_loading(

@@ -21,8 +21,11 @@ from .samples import Samples
 DrawSamples = Callable[[int, int], Samples]
 
 FISHERS = ("online", "empirical", "exact", "kronecker")
-# What a task's Kronecker Fisher is multiplied by, so that the default λ suits it.
-KRONECKER_SCALE = 1.5
+# What the mean of the tasks' Kronecker Fishers is multiplied by, so that the default λ
+# suits it.
+KRONECKER_SCALE = 60.0
+# Beyond so many tasks, a task's weight falls no further, or long streams would fade.
+_MOST_TASKS_IN_MEAN = 16
 
 
 def _check_eps(eps: Any) -> float:
@@ -79,11 +82,13 @@ class Method(ABC):
         statistics: RunningStatistics,
         model: nn.Module,
         draw: DrawSamples | None,
-        seed: int,
+        task: int,
     ) -> Penalty:
         """The penalty after a task, from the bound one before it.
 
         Given that one again, it gives the result for the weights as they are then.
+
+        :param task: the task's number, from 0. It seeds the samples.
         """
 
     def new_penalty(self) -> Penalty:
@@ -93,7 +98,7 @@ class Method(ABC):
 
 @dataclass
 class EWCPlusPlusMethod(Method):
-    """Ω = F / max F, or else the scaled sum of the tasks' Kronecker Fishers."""
+    """Ω = F / max F, or else the scaled mean of the tasks' Kronecker Fishers."""
 
     kind: ClassVar[str] = "EWCPlusPlusPlugin"
     lambda_name: ClassVar[str] = "ewc_lambda"
@@ -138,17 +143,24 @@ class EWCPlusPlusMethod(Method):
         statistics: RunningStatistics,
         model: nn.Module,
         draw: DrawSamples | None,
-        seed: int,
+        task: int,
     ) -> Penalty:
         samples = (
-            draw(self.fisher_samples, seed) if draw and self.needs_samples else None
+            draw(self.fisher_samples, task) if draw and self.needs_samples else None
         )
         if self.is_kronecker:
             estimate = Estimate({}, {})
             if samples is not None:
-                estimate = kronecker_fisher(samples, seed, known=penalty.blocks)
+                estimate = kronecker_fisher(samples, task, known=penalty.blocks)
             score = self._score(statistics)
-            return penalty.with_task(model, estimate, KRONECKER_SCALE, score)
+            weight = KRONECKER_SCALE / min(task + 1, _MOST_TASKS_IN_MEAN)
+            return penalty.with_task(
+                model,
+                estimate,
+                score,
+                task_weight=weight,
+                scale=estimate.relative_scale(),
+            )
         if samples is not None:
             fisher = diagonal_fisher(samples, exact=self.fisher == "exact")
             statistics.buffers.assign("fisher", fisher)
@@ -221,7 +233,7 @@ class PathIntegralMethod(Method):
         statistics: RunningStatistics,
         model: nn.Module,
         draw: DrawSamples | None,
-        seed: int,
+        task: int,
     ) -> Penalty:
         penalty.consolidate(statistics.buffers.views["score"].items())
         return penalty

@@ -53,12 +53,14 @@ def tracked(model: nn.Module, known: Container[str] = ()) -> dict[str, nn.Parame
     }
 
 
+def real_view(tensor: Tensor) -> Tensor:
+    """View a complex tensor as pairs of reals. A real one stays as it is."""
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
 def as_real(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The same tensors, complex ones viewed as pairs of reals."""
-    return {
-        name: torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        for name, tensor in tensors.items()
-    }
+    """Take the :func:`real_view` of each tensor."""
+    return {name: real_view(tensor) for name, tensor in tensors.items()}
 
 
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:

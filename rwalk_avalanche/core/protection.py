@@ -30,10 +30,10 @@ def diagonal_protection(samples: Samples, strength: float) -> Penalty:
 
 def kronecker_protection(samples: Samples, strength: float) -> Penalty:
     """strength · ½ (θ − θ₀)ᵀ F (θ − θ₀): that many times a KL divergence."""
-    estimate = kronecker_fisher(samples, seed=0)
+    estimate = kronecker_fisher(samples, seed=0, holds_all_classes=True)
     with torch.no_grad():
         penalty = KroneckerPenalty().with_task(
-            samples.model, estimate, strength / 2, {}
+            samples.model, estimate, {}, task_weight=strength / 2
         )
     if strength and not penalty.held_names(samples.model):
         raise ValueError("cannot protect: the outputs have no gradient on this data")

@@ -28,12 +28,8 @@ from .checksums import weights_checksum
 from .earlier_states import EarlierStates
 from .flat_buffers import Scalar
 from .gradient import StepGradient, Terms
-from .hooks import (
-    OptimizerWatch,
-    has_running_statistics,
-    hold_running_statistics,
-    watch_saving_and_loading,
-)
+from .held_statistics import has_running_statistics, hold_running_statistics
+from .hooks import OptimizerWatch, watch_saving_and_loading
 from .methods import DrawSamples, Method
 from .parameters import as_real, named_modules, tracked
 from .penalty import Penalty
@@ -239,7 +235,7 @@ class Regulariser:
         self._bind(model)
         self.close_window()
         self._warn_of_divergence()
-        self._consolidate(self.task_penalty, model, draw, seed=statistics.tasks)
+        self._consolidate(self.task_penalty, model, draw, task=statistics.tasks)
         self._ended_at = checksum, statistics.task_steps
         statistics.count_task()
         self.task_key, self._binding = None, None
@@ -252,17 +248,17 @@ class Regulariser:
             if self._go_back(checksum, steps=ended_at[1]):
                 self.end_task(model, draw)
             elif (earlier := self._penalty_before_end) is not None:
-                self._consolidate(earlier, model, draw, seed=self.statistics.tasks - 1)
+                self._consolidate(earlier, model, draw, task=self.statistics.tasks - 1)
             self._unbind()
         self.forget_earlier_weights()
 
     def _consolidate(
-        self, earlier: Penalty, model: nn.Module, draw: DrawSamples | None, seed: int
+        self, earlier: Penalty, model: nn.Module, draw: DrawSamples | None, task: int
     ) -> None:
         self._bind(model)
         method, self._penalty_before_end = self.method, earlier
         self.task_penalty = method.consolidated(
-            earlier, self.statistics, model, draw, seed
+            earlier, self.statistics, model, draw, task
         )
         if method.is_kronecker and method.strength:  # the factors are of eval mode
             layers = _normalisations(model).items()  # one that never ran stays free

@@ -39,11 +39,13 @@ class Samples(ABC):
     """Samples, by index, and a model to run on them.
 
     :ivar chunks: all indices, in groups that fit in one batch.
+    :ivar spare_chunks: likewise, the data that was not drawn. Only its labels are read.
     :ivar is_stacked: whether a batch is its samples side by side, without padding.
     """
 
     model: nn.Module
     chunks: list[list[int]]
+    spare_chunks: Sequence[list[int]] = ()
     is_stacked: bool
 
     @abstractmethod
@@ -53,6 +55,10 @@ class Samples(ABC):
     @abstractmethod
     def collate(self, samples: list[Any]) -> Any:
         """Their batch, on the model's device."""
+
+    @abstractmethod
+    def targets(self, batch: Any) -> Any:
+        """Get a batch's targets, or None if it has none, inside :meth:`running`."""
 
     @abstractmethod
     def predict(self, batch: Any) -> Prediction:
@@ -71,8 +77,9 @@ class Samples(ABC):
         return torch.zeros_like(logits, dtype=torch.bool)
 
     def load(self, indices: Sequence[int]) -> Any:
-        """The batch of samples that have one shape."""
-        return self.collate([self.read(index) for index in indices])
+        """Batch samples of one shape. An index that repeats gives equal copies."""
+        samples = {index: self.read(index) for index in dict.fromkeys(indices)}
+        return self.collate([samples[index] for index in indices])
 
     def batches(self, chunk: list[int]) -> Iterator[tuple[list[int], Any]]:
         """The chunk, as a batch for each shape of sample, each with its indices."""
@@ -82,6 +89,11 @@ class Samples(ABC):
             by_shape[_shape(sample)].append((index, sample))
         for alike in by_shape.values():
             yield [index for index, _ in alike], self.collate([s for _, s in alike])
+
+
+def in_chunks(indices: Sequence[int], size: int) -> list[list[int]]:
+    """Split the indices into runs of ``size``, of which the last may be shorter."""
+    return [list(indices[i : i + size]) for i in range(0, len(indices), size)]
 
 
 def _shape(value: Any) -> Any:

@@ -21,6 +21,7 @@ from .gradient import Terms
 from .kronecker.held_layer import HeldLayer
 from .kronecker.penalty import KroneckerPenalty
 from .kronecker.stiffness import LayerStiffness
+from .parameters import real_view
 from .penalty import Penalty
 
 PLAIN_DESCENT = (SGD, ASGD)
@@ -69,9 +70,5 @@ class StepLimit:
         for name, parameter, largest in self._others:
             rate, gradient = rates[id(parameter)], parameter.grad
             if gradient is not None and rate * largest > 1:
-                gradient = (
-                    torch.view_as_real(gradient) if gradient.is_complex() else gradient
-                )
-                gradient.mul_(
-                    self._diagonal(name).mul_(rate).clamp_(min=1).reciprocal_()
-                )
+                shares = self._diagonal(name).mul_(rate).clamp_(min=1).reciprocal_()
+                real_view(gradient).mul_(shares)

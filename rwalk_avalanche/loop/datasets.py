@@ -95,7 +95,8 @@ class OrderedSamples(DataSamples):
         if not isinstance(model, nn.Module):
             raise ValueError(f"model must be a torch.nn.Module, got {model!r}")
         self._classes = torch.tensor(classes, dtype=torch.long)
-        self._set_up(model, loader, F.cross_entropy, Subset(loader.dataset, indices))
+        chosen = Subset(loader.dataset, indices)
+        self._set_up(model, loader, F.cross_entropy, chosen, len(chosen))
 
     def unused_outputs(self, logits: Tensor, classifier: Any) -> Tensor:
         is_learnt = torch.isin(torch.arange(logits.shape[1]), self._classes)

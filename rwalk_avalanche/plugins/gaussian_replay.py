@@ -32,7 +32,7 @@ from .._avalanche.strategies import (
 )
 from .._stored.pickles import Attributes, public
 from .._stored.states import format_header, upgraded
-from ..core.hooks import hold_running_statistics
+from ..core.held_statistics import hold_running_statistics
 from ..core.labels import Heads, TaskClass, class_table, group_indices, head_rows
 from ..core.no_trace import own_randomness
 from ..core.parameters import unwrap

@@ -31,7 +31,7 @@ from .._avalanche.strategies import (
 from ..core import ranks
 from ..core.labels import group_indices
 from ..core.no_trace import evaluation_mode
-from ..core.samples import Prediction, Samples, logits_of
+from ..core.samples import Prediction, Samples, in_chunks, logits_of
 from .loss_shaping import shaped_logits
 
 _MASKING_HEADS = (IncrementalClassifier, MultiHeadClassifier)
@@ -43,10 +43,15 @@ class StrategySamples(Samples):
 
     :param task_as_int: whether to give a multi-task model the task as one number, with
         which it does not pad a narrow head with zeros.
+    :param count: how many of the first samples are drawn. The others are spare.
     """
 
     def __init__(
-        self, strategy: Strategy, data: Any, task_as_int: bool = False
+        self,
+        strategy: Strategy,
+        data: Any,
+        task_as_int: bool = False,
+        count: int | None = None,
     ) -> None:
         self.model, self._strategy, self._data = strategy.model, strategy, data.eval()
         self._task_as_int = task_as_int and is_multi_task(self.model)
@@ -57,11 +62,9 @@ class StrategySamples(Samples):
         sizes = [getattr(strategy, k, None) for k in ("eval_mb_size", "train_mb_size")]
         size = max(filter(None, sizes), default=_DEFAULT_BATCH_SIZE)
         tasks = task_labels(data) if is_multi_task(self.model) else [0] * len(data)
-        self.chunks = [
-            indices[start : start + size]
-            for indices in group_indices(tasks).values()
-            for start in range(0, len(indices), size)
-        ]
+        self.chunks = _chunks_by_task(tasks[:count], 0, size)
+        drawn = len(tasks[:count])
+        self.spare_chunks = _chunks_by_task(tasks[drawn:], drawn, size)
 
     @contextmanager
     def running(self) -> Iterator[nn.Module]:
@@ -93,14 +96,18 @@ class StrategySamples(Samples):
             return super().batches(chunk)
         return ((own, self.load(own)) for own in self._reader.by_segment(chunk))
 
+    def targets(self, batch: Any) -> Any:
+        self._strategy.mbatch = batch
+        try:
+            return targets_of_batch(self._strategy)
+        except LookupError:  # a strategy with a loss of its own may have none
+            return None
+
     def predict(self, batch: Any) -> Prediction:
         strategy = self._strategy
         strategy.mbatch = batch
         output = run_model(strategy)
-        try:
-            targets = targets_of_batch(strategy)
-        except LookupError:  # a strategy with a loss of its own may have none
-            targets = None
+        targets = self.targets(strategy.mbatch)
         criterion = None if overrides(strategy, "criterion") else criterion_of(strategy)
         loss = partial(self._loss, output)
         return Prediction(logits_of(output), targets, criterion, loss)
@@ -123,11 +130,18 @@ class StrategySamples(Samples):
         return unused
 
 
+def _chunks_by_task(tasks: Sequence[int], start: int, size: int) -> list[list[int]]:
+    """Group the samples from index ``start`` on, whose task labels these are."""
+    groups = ([start + i for i in group] for group in group_indices(tasks).values())
+    return [chunk for group in groups for chunk in in_chunks(group, size)]
+
+
 def samples_of_task(strategy: Strategy, count: int, seed: int) -> Samples:
     """This rank's share of random samples of what is training, exemplars included."""
     data = strategy.adapted_dataset
     if is_part_of_task(strategy.experience):
         data = whole_task(strategy.experience).dataset
     order = torch.randperm(len(data), generator=torch.Generator().manual_seed(seed))
-    share = ranks.own_share(order[:count].tolist())
-    return StrategySamples(strategy, data.subset(share), task_as_int=True)
+    share = data.subset(ranks.own_share(order.tolist()))
+    drawn = len(ranks.own_share(list(range(count))))
+    return StrategySamples(strategy, share, task_as_int=True, count=drawn)

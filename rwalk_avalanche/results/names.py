@@ -74,7 +74,9 @@ def revision_of(config: Mapping[str, Any]) -> int | None:
         config.get("lambda") == "auto"
         and bool(config.get("exemplars") or config.get("gaussians")),
     ]
-    return 1 if any(corrections) else None
+    # After 0.3.0: the factors, their mean over tasks, and BatchNorm.
+    is_kronecker = config.get("fisher") == "kronecker"
+    return any(corrections) + 2 * is_kronecker or None
 
 
 def protocol(run: Mapping[str, Any]) -> str:

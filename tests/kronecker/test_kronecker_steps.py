@@ -46,9 +46,9 @@ IMAGES = TensorDataset(PIXELS.double(), torch.arange(24) % 3)
 @pytest.fixture(params=["whole", "low rank"])
 def rank(request, monkeypatch):
     if request.param == "low rank":
-        monkeypatch.setattr(factors, "_COST_A_WEIGHT", 4)
-        monkeypatch.setattr(factors, "_COST_A_LAYER", 0)
-        monkeypatch.setattr(factors, "_RANK_STEP", 1)
+        for name in "_OUTPUT_RANK", "_INPUT_RANK", "_LORA_RANK":
+            monkeypatch.setattr(factors, name, 2)
+        monkeypatch.setattr(factors, "_WIDEST_WHOLE", 0)
 
 
 def network():
@@ -193,19 +193,75 @@ def test_rwalk_adds_its_score_to_the_fisher():
         lambda: with_lora(network(), use_dora=True),
     ],
 )
-def test_a_model_without_a_factored_layer_is_held_by_the_diagonal(make):
+def test_scripts_and_other_adapters_are_factored_by_their_own_weights(make):
     task(ewc := EWCPlusPlus(make(), fisher="kronecker"))
     task(ewc)
-    assert not dense.blocks_of(ewc) and ewc.penalty() > 0
+    names = {name for b in dense.blocks_of(ewc).values() for name in b["names"]}
+    trained = [(n, p) for n, p in ewc.model.named_parameters() if p.requires_grad]
+    assert {n for n, p in trained if p.ndim > 1} <= names and ewc.penalty() > 0
 
 
-def test_a_layer_that_can_no_longer_be_factored_is_refused():
-    class Doubled(nn.Linear):
-        def forward(self, x):
-            return 2 * super().forward(x)
+def test_layers_of_one_form_have_the_dense_gradient(rank):
+    alike = [part for _ in range(3) for part in (nn.Tanh(), nn.Linear(6, 6))]
+    model = nn.Sequential(nn.Flatten(), nn.Linear(32, 6), *alike, nn.Linear(6, 3))
+    task(rwalk := RWalk(model.double(), 0.7, fisher="kronecker"))
+    assert_steps_have_the_dense_gradient(rwalk)
 
-    task(rwalk := RWalk(network(), fisher="kronecker"))
-    rwalk.model[6].__class__ = Doubled
+
+class Unusual(nn.Module):
+    """It has a sparse embedding, and a complex weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(5, 4, sparse=True)
+        self.mix = nn.Parameter(torch.randn(3, 4, dtype=torch.cfloat))
+
+    def forward(self, tokens):
+        return (self.words(tokens).cfloat() @ self.mix.T).abs()
+
+
+def test_sparse_and_complex_weights_are_held_under_sgd():
+    def drift(strength):
+        torch.manual_seed(0)
+        rwalk, tokens = RWalk(Unusual(), strength, fisher="kronecker"), torch.arange(5)
+        task(rwalk, SGD, TensorDataset(tokens, tokens % 3))
+        assert dense.blocks_of(rwalk).keys() == {"words", "mix"}
+        before = rwalk.model(tokens).log_softmax(1)
+        task(rwalk, SGD, TensorDataset(tokens, 2 - tokens % 3), steps=20)
+        return (rwalk.model(tokens).log_softmax(1) - before).abs().max()
+
+    assert drift(100) < 0.05 * drift(0)
+
+
+def test_the_penalty_is_a_mean_over_up_to_sixteen_tasks():
+    """The same task at the same weights gives the same term each time."""
+    model, sizes = nn.Linear(3, 1).double(), []
+    data = TensorDataset(torch.randn(8, 3).double(), torch.zeros(8, 1).double())
+    ewc = EWCPlusPlus(model, fisher="kronecker")
+    for _ in range(20):
+        with ewc.task(optimizer := SGD(model.parameters(), lr=0), data, F.mse_loss):
+            model(data.tensors[0]).sum().backward()
+            optimizer.step()
+        sizes.append(ewc.importance["weight"].sum().item())
+    expected = [sizes[0] * max(1, tasks / 16) for tasks in range(1, 21)]
+    assert sizes == pytest.approx(expected)
+
+
+def test_the_penalty_does_not_depend_on_the_scale_of_the_logits():
+    def importance(scale):
+        torch.manual_seed(0)
+        model = network()
+        model.register_forward_hook(lambda _, __, logits: scale * logits)
+        task(ewc := EWCPlusPlus(model, fisher="kronecker"), partial(SGD, lr=0))
+        return ewc.importance
+
+    assert gap(importance(100), importance(1000)) < 1e-6
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_a_layer_whose_adapter_is_no_longer_plain_is_refused():
+    task(rwalk := RWalk(with_lora(network()), fisher="kronecker"))
+    rwalk.model.add_adapter("other", LoraConfig(target_modules=["6"], use_dora=True))
     with pytest.raises(ValueError, match="'6', which is now of a kind"):
         task(rwalk)
 

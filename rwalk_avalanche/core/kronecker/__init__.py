@@ -1,9 +1,9 @@
 """The Kronecker-factored Fisher (Martens and Grosse, 2015; Ritter et al., 2018).
 
-For a layer whose bias and weights are the matrix W, with ΔW = W − W*::
+Every weight with two or more axes is a matrix W, outputs by inputs, whose first column
+is its bias. Q is the gradient at W of a random probe of the outputs (``probes``). As in
+Shampoo (Gupta et al., 2018), the factors are the partial traces of W's Fisher::
 
-    A = mean of a·aᵀ     a: the layer's input at one position, after a 1 for the bias
-    G = mean of Σ δ·δᵀ   δ: a random vector on the logits, taken back to the layer's
-                            output; the sum is over positions and calls
-    penalty = tr(G·ΔW·A·ΔWᵀ)              gradient = 2·G·ΔW·A
+    G = Σ Q·Qᵀ / predictions              A = Σ Qᵀ·Q, scaled to a trace of 1
+    penalty = tr(G·ΔW·A·ΔWᵀ)              gradient = 2·G·ΔW·A,  with ΔW = W − W*
 """

@@ -10,15 +10,12 @@ from torch import Tensor
 
 from ..flat_buffers import grew
 from .estimate import LayerFisher
-from .factors import Factor, rank_for, summed
+from .factors import Factor, ranks_for, summed
 from .layers import Layer
 
-# A hidden layer's G gets this share of its mean diagonal on the diagonal, so that a
-# unit that the task has left silent does not wake for free.
-_DAMPING = 0.1
-# G takes a convolution's positions as independent. If they all changed alike, the true
-# curvature would be larger by their number. This power of that number lies between.
-_POSITION_POWER = 0.6
+# G and A gain these shares of their mean diagonal, so that a unit that the task has
+# left silent does not wake for free. A head's G does not, and new classes stay free.
+_OUTPUT_DAMPING, _INPUT_DAMPING = 0.1, 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,17 +88,15 @@ class Block:
 
 
 def task_term(fisher: LayerFisher, weight: float) -> tuple[Factor, Factor]:
-    """G and A for one task's part of the penalty."""
-    outputs = fisher.outputs
-    if not fisher.is_head:
-        outputs = outputs.plus_identity(_DAMPING * outputs.trace() / outputs.width)
-    if fisher.layer.weight.ndim > 2:
-        weight *= fisher.positions**_POSITION_POWER
-    return outputs.scaled(weight), fisher.inputs
+    """Give G and A for one task's part of the penalty."""
+    outputs = (
+        fisher.outputs if fisher.is_head else fisher.outputs.damped(_OUTPUT_DAMPING)
+    )
+    return outputs.scaled(weight), fisher.inputs.damped(_INPUT_DAMPING)
 
 
 def merged(
-    terms: list[tuple[Factor, Factor]], shape: tuple[int, int]
+    terms: list[tuple[Factor, Factor]], layer: Layer
 ) -> tuple[Factor, Factor] | None:
     """One G ⊗ A in place of the sum of the terms, or None if that sum is zero.
 
@@ -111,10 +106,7 @@ def merged(
     total = sum(g.trace() * a.trace() for g, a in terms)
     if not total:
         return None
-    height, width = shape
+    (height, width), (output_rank, input_rank) = layer.shape, ranks_for(layer)
     outputs = [g.scaled(a.trace()).resized(height) for g, a in terms]
     inputs = [a.scaled(g.trace() / total).resized(width) for g, a in terms]
-    return (
-        summed(outputs, rank_for(height, height * width)),
-        summed(inputs, rank_for(width, height * width)),
-    )
+    return summed(outputs, output_rank), summed(inputs, input_rank)

@@ -1,14 +1,11 @@
-"""The factors of one task, from two passes over its samples in eval mode.
-
-The first pass finds the classes and the layers, and the second sums the factors.
-"""
+"""The factors of one task, from the weights' gradients on its samples in eval mode."""
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -18,208 +15,233 @@ from torch import Tensor, nn
 from .. import ranks
 from ..fisher import examine_loss, gradients_of, refuse_batch_statistics, without_cudnn
 from ..likelihood import is_classification
-from ..no_trace import own_randomness
-from ..parameters import as_real, tracked
+from ..no_trace import seeded
+from ..parameters import named_parameters, real_view, tracked
 from ..samples import Samples
-from ..vectorised_fisher import graph_edges
-from .factors import Factor, OuterSum
+from .factors import Factor, OuterSum, ranks_for
 from .layers import Layer, layers_of
-from .probes import probe
+from .probes import Probe, probe
 
-# A batch has at most so many samples and outputs. Each gives one draw of the diagonal.
+# The samples are split into so many groups. Each group's gradient is one draw of Q.
+_DRAWS = 64
+# A batch has at most so many samples, and so many outputs.
 _MOST_SAMPLES, _MOST_OUTPUTS = 32, 2**23
+_USUAL_LOGIT_VARIANCE = 8.0  # it stands in for models that are not classifiers
 
 
 class LayerFisher(NamedTuple):
-    """G ⊗ A of one layer."""
+    """The two partial traces of one layer's Fisher."""
 
-    layer: Layer
     outputs: Factor  # G
-    inputs: Factor  # A
-    positions: float  # for each prediction
+    inputs: Factor  # A, with a trace of 1
     is_head: bool
 
 
 class Estimate(NamedTuple):
-    """The Fisher of the layers, and its diagonal for every other parameter."""
+    """The Fisher of the layers, and its diagonal for every other parameter.
+
+    :ivar logit_variance: a classifier's variance over its classes, as a mean over the
+        samples.
+    """
 
     layers: dict[str, LayerFisher]
     diagonal: dict[str, Tensor]
+    logit_variance: float | None = None
 
+    def relative_scale(self) -> float:
+        """Compute the factor that lets one λ suit all networks.
 
-@dataclass
-class _Survey:
-    classes: set[int] = field(default_factory=set)  # the samples' labels
-    called: set[str] = field(default_factory=set)
-    shared: set[str] = field(default_factory=set)  # whose weight has another use too
-    heads: set[str] = field(default_factory=set)  # the last to run with a matrix
+        The blocks leave out how layers add up, which can be by their number. And a
+        change of the logits matters in proportion to how far apart they are.
+        """
+        variance = self.logit_variance
+        if variance is None:
+            variance = _USUAL_LOGIT_VARIANCE
+        return max(1, len(self.layers)) / max(1, variance)
 
 
 def kronecker_fisher(
-    samples: Samples, seed: int, known: Container[str] = ()
+    samples: Samples,
+    seed: int,
+    known: Container[str] = (),
+    holds_all_classes: bool = False,
 ) -> Estimate:
-    """The mean over the samples of all ranks. Batches that are not finite are left out.
+    """Estimate the mean over the samples of all ranks, without non-finite batches.
 
-    :param known: the layers to include even if they are frozen or shared by now.
+    :param known: the layers to include even if they are frozen by now.
+    :param holds_all_classes: whether to probe a classifier's every output, and not
+        only those of the classes that the data has.
     :raises ValueError: if no batch has a finite gradient.
     """
     refuse_batch_statistics(samples.model)
-    with samples.running() as model, without_cudnn(model), torch.enable_grad():
-        batches = _batches_of(samples)
-        layers = {
-            name: layer
-            for name, layer in layers_of(model).items()
-            if name in known or any(p.requires_grad for p in layer.module.parameters())
-        }
-        with own_randomness(seed):
-            survey = _surveyed(samples, batches(), layers)
-            factored = survey.called - {n for n in survey.shared if n not in known}
-            sums = _Sums(model, {n: layers[n] for n in sorted(factored)}, seed)
-            classes = torch.tensor(sorted(survey.classes), dtype=torch.long)
-            with _calls_watched(sums.layers, sums.note_call):
-                for batch in batches():
-                    sums.add(*probe(samples, batch, classes))
-    return sums.estimate(survey.heads)
+    draw_size = math.ceil(sum(map(len, samples.chunks)) / _DRAWS)
+    with samples.running() as model, without_cudnn(model), seeded(seed):
+        sums = _Sums(model, layers_of(model, known), seed)
+        copies, batch_size, is_classifier = _examine(samples, draw_size)
+        classes = None
+        if not holds_all_classes:
+            found = ranks.gather(_classes_of_data(samples) if is_classifier else set())
+            classes = torch.tensor(sorted(set().union(*found)), dtype=torch.long)
+        with torch.enable_grad(), sums.taking_gradients():
+            in_draw = 0
+            for size, batch in _batches(samples, batch_size, copies):
+                sums.add(probe(samples, batch, classes))
+                in_draw += size
+                if in_draw >= draw_size:
+                    sums.end_draw()
+                    in_draw = 0
+            sums.end_draw()
+    return sums.estimate()
 
 
 @torch.no_grad()
-def _batches_of(samples: Samples) -> Callable[[], Iterator[Any]]:
-    copies, size = 1, _MOST_SAMPLES
-    for chunk in samples.chunks[:1]:
-        copies, _ = examine_loss(samples, chunk[0])
-        logits = samples.predict(samples.load(chunk[:1] * copies)).logits
-        if isinstance(logits, Tensor):
-            size = min(size, max(1, _MOST_OUTPUTS // max(1, logits.numel())))
-
-    def batches() -> Iterator[Any]:
-        for chunk in samples.chunks:
-            for start in range(0, len(chunk), size):
-                for indices, batch in samples.batches(chunk[start : start + size]):
-                    is_lone = len(indices) < copies
-                    yield samples.load(indices * copies) if is_lone else batch
-
-    return batches
+def _examine(samples: Samples, draw_size: int) -> tuple[int, int, bool]:
+    """Find the copies that a sample needs, the batch size, and if it has classes."""
+    if not samples.chunks:  # this rank's share is empty
+        return 1, 1, False
+    first = samples.chunks[0][0]
+    copies, _ = examine_loss(samples, first)
+    logits, targets, _, _ = samples.predict(samples.load([first] * copies))
+    size = min(_MOST_SAMPLES, draw_size)
+    if isinstance(logits, Tensor):
+        size = min(size, max(1, _MOST_OUTPUTS // max(1, logits.numel())))
+    return copies, size, is_classification(logits, targets)
 
 
-def _calls_watched(layers: Mapping[str, Layer], note: Callable[..., Any]) -> ExitStack:
-    hooks = ExitStack()
-    for name, layer in layers.items():
-        register = layer.module.register_forward_hook
-        hook = register(partial(note, name), prepend=True, with_kwargs=True)
-        hooks.enter_context(hook)
-    return hooks
+def _classes_of_data(samples: Samples) -> set[int]:
+    """Read the samples' labels, and then others for as long as some class is rare.
+
+    The share of the data whose class is still unseen is about the share of the labels
+    that were seen just once (Good, 1953).
+    """
+    counts: Counter[int] = Counter()
+    for place, chunk in enumerate([*samples.chunks, *samples.spare_chunks]):
+        if place >= len(samples.chunks) and min(counts.values()) > 1:
+            break
+        for _, batch in samples.batches(chunk):
+            counts.update(samples.targets(batch).flatten().tolist())
+    return set(counts)
 
 
-def _surveyed(
-    samples: Samples, batches: Iterator[Any], layers: Mapping[str, Layer]
-) -> _Survey:
-    survey = _Survey()
-    calls: list[str | None] = []  # None for a weight matrix that is not factored
-    inside = {id(own) for layer in layers.values() for own in layer.module.modules()}
-    with _calls_watched(layers, lambda name, *_: calls.append(name)) as hooks:
-        for module in samples.model.modules():
-            has_matrix = any(p.ndim > 1 for p in module.parameters(recurse=False))
-            is_scripted = isinstance(module, torch.jit.ScriptModule)
-            if has_matrix and not is_scripted and id(module) not in inside:
-                hook = module.register_forward_hook(lambda *_: calls.append(None))
-                hooks.enter_context(hook)
-        for batch in batches:
-            calls.clear()
-            logits, targets, _, loss = samples.predict(batch)
-            if is_classification(logits, targets):
-                survey.classes.update(targets.tolist())
-            nodes = graph_edges(logits if isinstance(logits, Tensor) else loss(logits))
-            uses = Counter(id(getattr(node, "variable", None)) for node in nodes)
-            times = Counter(calls)
-            survey.called.update(name for name in times if name is not None)
-            survey.heads.update(name for name in calls[-1:] if name is not None)
-            survey.shared.update(
-                name
-                for name, layer in layers.items()
-                if uses[id(layer.base.weight)] > times[name]
-            )
-    for other in ranks.gather(vars(survey)):
-        for key, values in other.items():
-            vars(survey)[key].update(values)
-    return survey
+def _batches(samples: Samples, size: int, copies: int) -> Iterator[tuple[int, Any]]:
+    """Load batches of at most ``size`` samples, and give each after its length."""
+    for chunk in samples.chunks:
+        for start in range(0, len(chunk), size):
+            for indices, batch in samples.batches(chunk[start : start + size]):
+                if len(indices) < copies:
+                    batch = samples.load(indices * copies)
+                yield len(indices), batch
 
 
 class _Sums:
-    """Σ a·aᵀ and Σ δ·δᵀ of each layer, and Σ g² of the other parameters.
+    """Σ Q·Qᵀ and Σ Qᵀ·Q of each layer, and Σ g² of the other parameters.
 
-    The probes of a batch's samples are independent and have a mean of zero. So the
-    square of the batch's gradient g is, on average, the sum of the samples' squares.
+    The probes of different samples are independent and have a mean of zero. So the
+    square of a group's gradient is, on average, the sum of its samples' squares.
     """
 
     def __init__(self, model: nn.Module, layers: dict[str, Layer], seed: int) -> None:
-        self.layers, self._parameters = layers, tracked(model)
-        inside = {id(p) for own in layers.values() for p in own.module.parameters()}
-        others = {n: p for n, p in self._parameters.items() if id(p) not in inside}
-        self._squares = {n: _zeros(p, p.shape) for n, p in as_real(others).items()}
+        self._layers = layers
+        self._names = {id(p): name for name, p in named_parameters(model).items()}
+        inside = {id(p) for layer in layers.values() for p in layer.parameters}
+        others = {n: p for n, p in tracked(model).items() if id(p) not in inside}
+        stored = (p for layer in layers.values() for p in layer.stored)
+        self._parameters = {**others, **{self._names[id(p)]: p for p in stored}}
+        self._squares = {n: _zeros(p, real_view(p).shape) for n, p in others.items()}
         same_on_all_ranks = torch.Generator().manual_seed(seed)
         draw = cache(partial(torch.randn, generator=same_on_all_ranks))
         self._sides = {
-            name: [OuterSum(n, _zeros(layer.weight, ()), draw) for n in layer.shape]
+            name: [
+                OuterSum(width, rank, _zeros(layer.weight, ()), draw)
+                for width, rank in zip(layer.shape, ranks_for(layer))
+            ]
             for name, layer in layers.items()
         }
-        self._positions: Counter[str] = Counter()
+        self._gradients: dict[str, Tensor] = {}  # of the draw under way
+        self._arrivals: list[str] = []  # of the layers' gradients, in a backward pass
         self._predictions = 0
+        self._logit_variances: list[float] = []  # of each batch, summed over it
         self._reached: set[str] = set()
-        self._calls: list[tuple[str, Tensor, Tensor]] = []  # inputs and δ, of a batch
+        self._heads: set[str] = set()
 
-    def note_call(
-        self, name: str, module: Any, args: Any, kwargs: Any, output: Tensor
-    ) -> Tensor:
-        """Later operations may work in place, and so get copies."""
-        if output.requires_grad:
-            inputs = [*args, *kwargs.values()][0].detach().clone()
-            output.register_hook(
-                lambda d: self._calls.append((name, inputs, d.clone()))
-            )
-        return output.clone()
+    @contextmanager
+    def taking_gradients(self) -> Iterator[None]:
+        """Let frozen weights have gradients, as the base of a LoRA layer needs."""
+        with ExitStack() as undo:
+            for name, layer in self._layers.items():
+                for parameter in layer.stored:
+                    undo.callback(parameter.requires_grad_, parameter.requires_grad)
+                    parameter.requires_grad_()
+                note = partial(self._note_arrival, name)
+                undo.enter_context(layer.stored[0].register_hook(note))
+            yield
 
-    def add(self, value: Tensor, predictions: int) -> None:
-        self._calls.clear()
-        gradients = gradients_of(value, self._parameters, retain_graph=False)
-        parts = [*gradients.values(), *(t for _, *own in self._calls for t in own)]
-        if not parts or not all(part.isfinite().all() for part in parts):
+    def _note_arrival(self, name: str, gradient: Tensor) -> None:
+        self._arrivals.append(name)
+
+    def add(self, probe: Probe) -> None:
+        """Add a batch's gradient to the draw, unless it is not finite."""
+        self._arrivals.clear()
+        gradients = gradients_of(probe.value, self._parameters, retain_graph=False)
+        totals = [gradient.sum(dtype=torch.float32) for gradient in gradients.values()]
+        if not totals or not torch.stack(totals).isfinite().all():
             return
-        self._predictions += predictions
-        with torch.no_grad(), torch.autocast(parts[0].device.type, enabled=False):
-            for name in gradients.keys() & self._squares.keys():
-                self._squares[name] += gradients[name].to(self._squares[name]).square()
-                self._reached.add(name)
-            for name, inputs, deltas in self._calls:
-                rows, weight, deltas = self.layers[name].rows(inputs, deltas)
-                self._sides[name][0].add(deltas)
-                self._sides[name][1].add(rows, weight)
-                self._positions[name] += len(deltas)
+        self._predictions += probe.predictions
+        self._reached.update(gradients)
+        if probe.logit_variance is not None:
+            self._logit_variances.append(float(probe.logit_variance))
+        # The head is the layer that ran last, if its rows are the model's outputs.
+        if self._arrivals and self._layers[self._arrivals[0]].shape[0] in probe.widths:
+            self._heads.add(self._arrivals[0])
+        for name in list(gradients):
+            gradient = gradients.pop(name)
+            earlier = self._gradients.get(name)
+            self._gradients[name] = gradient if earlier is None else earlier + gradient
 
-    def estimate(self, heads: Container[str]) -> Estimate:
-        by_rank = ranks.gather((self._predictions, self._positions, self._reached))
-        count = sum(own for own, _, _ in by_rank)
-        positions = sum((own for _, own, _ in by_rank), Counter[str]())
-        reached = {name for _, _, own in by_rank for name in own}
+    @torch.no_grad()
+    def end_draw(self) -> None:
+        """Add the squares of the gradients that :meth:`add` has summed."""
+        gradients, self._gradients = self._gradients, {}
+        for name in gradients.keys() & self._squares.keys():
+            self._squares[name] += gradients[name].to(self._squares[name]).square()
+        for name, layer in self._layers.items():
+            if self._names[id(layer.stored[0])] in gradients:
+                with torch.autocast(layer.weight.device.type, enabled=False):
+                    q = self._gradient_matrix(layer, gradients)
+                    self._sides[name][0].add(q.T)
+                    self._sides[name][1].add(q)
+
+    def _gradient_matrix(self, layer: Layer, gradients: Mapping[str, Tensor]) -> Tensor:
+        found = [(gradients.get(self._names[id(p)]), p) for p in layer.stored]
+        parts = [torch.zeros_like(p) if g is None else g for g, p in found]
+        return layer.as_matrix(*parts)
+
+    def estimate(self) -> Estimate:
+        """Join the sums of all ranks, and turn them into means."""
+        by_rank = ranks.gather((self._predictions, self._reached, self._heads))
+        count = sum(predictions for predictions, _, _ in by_rank)
+        reached = {name for _, names, _ in by_rank for name in names}
+        heads = {name for _, _, names in by_rank for name in names}
         if not count:
             raise ValueError(
                 "the Kronecker Fisher would be zero: in eval mode, the model's outputs "
                 "have no finite gradient, as when training has diverged"
             )
-        totals = (t for own in self._sides.values() for s in own for t in s.totals)
+        sides = (side for pair in self._sides.values() for side in pair)
+        totals = (total for side in sides for total in side.totals)
         ranks.sum_in_place([*self._squares.values(), *totals])
         layers = {}
-        for name in sorted(positions):
-            outputs, inputs = (side.factor() for side in self._sides.pop(name))
-            layers[name] = LayerFisher(
-                self.layers[name],
-                outputs.scaled(1 / count),
-                inputs.scaled(1 / positions[name]),
-                positions[name] / count,
-                name in heads,
-            )
+        for name, layer in self._layers.items():
+            with torch.autocast(layer.weight.device.type, enabled=False):
+                outputs, inputs = (side.factor() for side in self._sides.pop(name))
+            if trace := inputs.trace():
+                factors = outputs.scaled(1 / count), inputs.scaled(1 / trace)
+                layers[name] = LayerFisher(*factors, name in heads)
         diagonal = {n: s.div_(count) for n, s in self._squares.items() if n in reached}
-        return Estimate(layers, diagonal)
+        variances = [v for part in ranks.gather(self._logit_variances) for v in part]
+        return Estimate(layers, diagonal, sum(variances) / count if variances else None)
 
 
 def _zeros(like: Tensor, shape: Any) -> Tensor:
-    return like.new_zeros(shape, dtype=torch.promote_types(like.dtype, torch.float32))
+    dtype = torch.promote_types(real_view(like).dtype, torch.float32)
+    return like.new_zeros(shape, dtype=dtype)

@@ -9,19 +9,30 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-# A step may spend this many multiplications on one side of a layer: so many for each
-# weight, or so many in all if that is more.
-_COST_A_WEIGHT, _COST_A_LAYER = 256, 2**26
-_RANK_STEP = 64  # matrix products are quickest at multiples of their tile
-# A sum over samples is exact up to this width, and above it is a sketch of so many
-# columns.
-_WIDEST_EXACT, _SKETCH_COLUMNS = 1024, 512
+from .layers import Layer
+
+# A factor is whole if it is no wider than this, and costs a step few multiplications.
+_WIDEST_WHOLE = 1024
+_WHOLE_OUTPUT_COST, _WHOLE_INPUT_COST = 2**23, 2**26
+# Otherwise it has one of these ranks. Under LoRA a step is cheap at a higher one.
+_OUTPUT_RANK, _INPUT_RANK, _LORA_RANK = 16, 32, 128
+_SKETCH_COLUMNS = 3  # for each direction that is kept
 
 
-def rank_for(width: int, weights: int) -> int | None:
-    """The rank of a factor in a layer of so many weights, or None to keep it whole."""
-    cost = min(max(_COST_A_WEIGHT, _COST_A_LAYER // weights), _WIDEST_EXACT)
-    return None if width <= cost else cost // 2 // _RANK_STEP * _RANK_STEP
+def ranks_for(layer: Layer) -> tuple[int | None, int | None]:
+    """Choose the ranks of the layer's G and A. None stands for a whole matrix."""
+    height, width = layer.shape
+
+    def rank(size: int, most_cost: int, low_rank: int) -> int | None:
+        if layer.lora is not None:
+            low_rank = _LORA_RANK
+        is_cheap = size <= _WIDEST_WHOLE and size * height * width <= most_cost
+        return None if is_cheap or size <= 2 * low_rank else low_rank
+
+    return (
+        rank(height, _WHOLE_OUTPUT_COST, _OUTPUT_RANK),
+        rank(width, _WHOLE_INPUT_COST, _INPUT_RANK),
+    )
 
 
 def eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -74,7 +85,9 @@ class Factor(NamedTuple):
             return Factor(self.matrix * by)
         return Factor(self.matrix * by**0.5, self.rest * by)
 
-    def plus_identity(self, times: float) -> Factor:
+    def damped(self, share: float) -> Factor:
+        """Add this share of the mean diagonal to the diagonal."""
+        times = share * self.trace() / self.width
         if self.rest is None:
             return Factor(self.matrix.diagonal_scatter(self.diagonal() + times))
         return Factor(self.matrix, self.rest + times)
@@ -117,25 +130,27 @@ class OuterSum:
     S·Z·(Zᵀ·S·Z)⁺·Zᵀ·S, which never exceeds S, and equals it if its rank is low.
 
     :ivar totals: the tensors to add up over the processes.
+    :param rank: how many directions will be kept of the sum, or None for all.
     :param draw: gives Z of a shape. Sums may share one.
     """
 
-    def __init__(self, width: int, like: Tensor, draw: Callable[..., Tensor]) -> None:
+    def __init__(
+        self, width: int, rank: int | None, like: Tensor, draw: Callable[..., Tensor]
+    ) -> None:
         self._directions: Tensor | None = None
-        if width <= _WIDEST_EXACT:
+        if rank is None or width <= 2 * _SKETCH_COLUMNS * rank:
             self.totals = [like.new_zeros(width, width)]
         else:
-            shape = width, _SKETCH_COLUMNS
+            shape = width, _SKETCH_COLUMNS * rank
             self._directions = draw(shape).to(like)
             self.totals = [like.new_zeros(shape), like.new_zeros(width)]
 
-    def add(self, rows: Tensor, weight: float = 1) -> None:
-        rows = rows.to(self.totals[0])
+    def add(self, rows: Tensor) -> None:
         if self._directions is None:
-            self.totals[0].addmm_(rows.T, rows, alpha=weight)
+            self.totals[0].addmm_(rows.T, rows)
         else:
-            self.totals[0].addmm_(rows.T, rows @ self._directions, alpha=weight)
-            self.totals[1].add_(rows.square().sum(0), alpha=weight)
+            self.totals[0].addmm_(rows.T, rows @ self._directions)
+            self.totals[1].add_(rows.square().sum(0))
 
     def factor(self) -> Factor:
         if self._directions is None:

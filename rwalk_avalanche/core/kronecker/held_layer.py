@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..flat_buffers import Scalar, leading
+from ..parameters import real_view
 from .blocks import Block
 from .layers import Adapter, Layer
 
@@ -29,8 +30,7 @@ class HeldLayer:
 
     def __init__(self, block: Block, layer: Layer) -> None:
         self.block, self.layer = block, layer
-        self.bases = [layer.base.weight, layer.base.bias][: len(block.names)]
-        self.parameters = list(layer.module.parameters())
+        self.bases, self.parameters = layer.stored, layer.parameters
         self._anchors = block.parts(block.anchor)
         self._base_pull: _BasePull | None = None
         self._resting_value: Tensor | None = None
@@ -62,7 +62,7 @@ class HeldLayer:
         for base, anchor, part in zip(
             self.bases, self._anchors, self.block.parts(change)
         ):
-            torch.sub(leading(base, anchor), anchor, out=part)
+            torch.sub(leading(real_view(base), anchor), anchor, out=part)
         return change.addmm_(*self.joined(adapters)) if adapters else change
 
     def joined(self, adapters: list[Adapter]) -> tuple[Tensor, Tensor]:

@@ -1,26 +1,19 @@
-"""Which layers are factored, and how each is a matrix that acts on rows of inputs.
-
-They are torch's ``Linear`` and ``Conv1d`` to ``Conv3d`` with one group, transformers'
-``Conv1D``, and peft's plain LoRA around any of those. A subclass counts if it has the
-same ``forward``. The weight must be a real parameter, and not computed from others.
-"""
+"""A model's weights as matrices: each with its bias, and with any LoRA adapters."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.nn.parameter import UninitializedParameter
 
-from ..parameters import named_modules
+from ..parameters import named_modules, real_view
 
-_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 _PEFT_PREFIX = "base_model.model."  # get_peft_model adds it, and a merge takes it away
-_MOST_PATCHES = 128  # of one image, for A
 
 
 class Adapter(NamedTuple):
@@ -31,53 +24,46 @@ class Adapter(NamedTuple):
     scaling: float
 
 
-def _classes(module: str, *names: str) -> tuple[Any, ...]:
-    """A library that nobody has imported has no layers in the model."""
-    found = sys.modules.get(module)
-    return tuple(getattr(found, name) for name in names) if found else ()
-
-
-def _runs_as(module: nn.Module, classes: tuple[Any, ...]) -> bool:
-    kinds = (own for own in classes if isinstance(module, own))
-    return any(type(module).forward is own.forward for own in kinds)
-
-
 @dataclass
 class Layer:
-    """A module that is called, and the ``base`` that has its weight and bias.
+    """A weight with two or more axes, and what else makes up its matrix W.
 
-    They are the same, except under LoRA.
+    :ivar stored: the weight as the model has it, and then the bias if there is one.
+    :ivar is_transposed: whether the model has the outputs on the weight's last axis.
+    :ivar lora: peft's module that adds adapters to the weight, if there is one.
     """
 
-    module: Any
-    base: Any
+    stored: list[nn.Parameter]
     is_transposed: bool
-
-    @property
-    def has_adapters(self) -> bool:
-        return self.module is not self.base
+    lora: Any = None
 
     @property
     def weight(self) -> Tensor:
-        """The base's, with the outputs on axis 0."""
-        return self.oriented(self.base.weight)
+        """The weight as real numbers, with the outputs on axis 0."""
+        return self.oriented(self.stored[0])
 
     @property
     def bias(self) -> Tensor | None:
-        return self.base.bias
+        return self.stored[1] if len(self.stored) > 1 else None
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        """All the parameters that W depends on."""
+        return self.stored if self.lora is None else list(self.lora.parameters())
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Of the matrix, whose first column is the bias, if there is one."""
+        """The shape of W, whose first column is the bias, if there is one."""
         return len(self.weight), self.weight[0].numel() + (self.bias is not None)
 
     def oriented(self, weight: Tensor) -> Tensor:
-        return weight.T if self.is_transposed else weight
+        """View values that are like the stored weight as :attr:`weight` does."""
+        return weight.T if self.is_transposed else real_view(weight)
 
     def adapters(self) -> list[Adapter]:
-        """Those that the forward pass adds now."""
-        lora = self.module
-        if not self.has_adapters or lora.disable_adapters or lora.merged:
+        """List the adapters that the forward pass adds now."""
+        lora = self.lora
+        if lora is None or lora.disable_adapters or lora.merged:
             return []
         return [
             Adapter(lora.lora_B[n].weight, lora.lora_A[n].weight, lora.scaling[n])
@@ -85,83 +71,87 @@ class Layer:
             if n in lora.lora_A
         ]
 
-    def as_matrix(self, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """A copy of values that have the shapes of the base's parameters."""
+    def as_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Copy values that have the shapes of the stored parameters into one matrix."""
         columns = [] if bias is None else [bias[:, None]]
         matrix = torch.cat([*columns, self.oriented(weight).flatten(1)], 1)
         return matrix.to(torch.promote_types(matrix.dtype, torch.float32))
 
     def matrix(self) -> Tensor:
-        """W, with the adapters' changes."""
-        matrix = self.as_matrix(self.base.weight, self.bias)
+        """Compute W, with the adapters' changes."""
+        matrix = self.as_matrix(*self.stored)
         for up, down, scaling in self.adapters():
             up, down = up.flatten(1).to(matrix), down.flatten(1).to(matrix)
             matrix[:, -down.shape[1] :].addmm_(up, down, alpha=scaling)
         return matrix
 
-    def rows(self, inputs: Tensor, deltas: Tensor) -> tuple[Tensor, float, Tensor]:
-        """From one call: rows a, how many positions each stands for, and rows δ."""
-        if isinstance(self.base, _CONVOLUTIONS):
-            if inputs.ndim < self.weight.ndim:  # a call without a batch axis
-                inputs, deltas = inputs[None], deltas[None]
-            rows = _patches(self.base, inputs)
-            deltas = deltas.movedim(1, -1).flatten(0, -2)
-        else:
-            rows, deltas = (own.reshape(-1, own.shape[-1]) for own in (inputs, deltas))
-            counts = deltas.ne(0).any(1)  # padding does not reach the loss
-            rows, deltas = rows[counts], deltas[counts]
-        if self.bias is not None:
-            rows = F.pad(rows, (1, 0), value=1)
-        return rows, len(deltas) / max(1, len(rows)), deltas
+
+def layers_of(model: nn.Module, known: Container[str] = ()) -> dict[str, Layer]:
+    """Find the layers that can train, or are ``known``. A tied weight is in one layer.
+
+    A layer has its module's name if the weight is called ``weight``, and otherwise the
+    weight's name. LoRA does not change these names.
+    """
+    layers, taken = {}, set[int]()
+    for path, module in named_modules(model).items():
+        prefix = path.replace(_PEFT_PREFIX, "", 1).removesuffix("._orig_mod")
+        for weight_name, layer in _layers_in(module):
+            name = prefix
+            if weight_name != "weight":
+                name = f"{prefix}.{weight_name}".removeprefix(".")
+            bias_ids = {id(layer.bias)}
+            can_train = any(
+                p.requires_grad for p in layer.parameters if id(p) not in bias_ids
+            )
+            if id(layer.stored[0]) not in taken and (can_train or name in known):
+                layers[name] = layer
+                taken.update(map(id, layer.parameters))
+    return layers
 
 
-def _patches(convolution: Any, inputs: Tensor) -> Tensor:
-    """What the kernel sees at each position, or at random ones of a large image."""
-    mode = convolution.padding_mode.replace("zeros", "constant")
-    windows = F.pad(inputs, convolution._reversed_padding_repeated_twice, mode)
-    axes = zip(convolution.kernel_size, convolution.stride, convolution.dilation)
-    for axis, (size, stride, dilation) in enumerate(axes, 2):
-        windows = windows.unfold(axis, (size - 1) * dilation + 1, stride)
-        windows = windows[..., ::dilation]
-    windows = windows.movedim(1, inputs.ndim - 1)  # image, position, channel, kernel
-    grid = windows.shape[: inputs.ndim - 1]
-    chosen = torch.randperm(grid.numel())[: _MOST_PATCHES * len(inputs)].sort().values
-    return windows[torch.unravel_index(chosen.to(inputs.device), grid)].flatten(1)
+def _layers_in(module: Any) -> Iterator[tuple[str, Layer]]:
+    """Pair each of a module's weights with the bias of its name, as torch does."""
+    lora = module if _is_plain_lora(module) else None
+    base = module if lora is None else module.base_layer
+    is_transposed = isinstance(base, _classes("transformers.pytorch_utils", "Conv1D"))
+    parameters = {
+        name: parameter
+        for name, parameter in base.named_parameters(recurse=False)
+        if not isinstance(parameter, UninitializedParameter) and parameter.numel()
+    }
+    for name, weight in parameters.items():
+        if weight.ndim < 2:
+            continue
+        layer = Layer([weight], is_transposed, lora)
+        bias = parameters.get(name.replace("weight", "bias"))
+        is_column = bias is not None and bias.shape == layer.weight.shape[:1]
+        if is_column and not bias.is_complex():
+            layer.stored.append(bias)
+        yield name, layer
 
 
-def _as_layer(module: Any) -> Layer | None:
+def _is_plain_lora(module: Any) -> bool:
+    """Tell whether the module computes as its base would with the weight W₀ + B·C."""
     loras = _classes("peft.tuners.lora.layer", "Linear", "Conv1d", "Conv2d", "Conv3d")
-    base = module
-    if _runs_as(module, loras):
-        if module.lora_variant or any(module.lora_bias.values()):
-            return None
-        base = module.base_layer
-    is_transposed = _runs_as(base, _classes("transformers.pytorch_utils", "Conv1D"))
-    is_convolution = _runs_as(base, _CONVOLUTIONS) and base.groups == 1
-    if not (is_transposed or is_convolution or _runs_as(base, (nn.Linear,))):
-        return None
-    own = dict(base.named_parameters(recurse=False))
-    weight = own.get("weight")
-    if weight is None or isinstance(weight, UninitializedParameter):
-        return None
-    if own.get("bias") is not base.bias or not weight.is_floating_point():
-        return None
-    return Layer(module, base, is_transposed) if weight.numel() else None
+    if not _runs_as(module, loras):
+        return False
+    base = module.base_layer
+    bases = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
+    return (
+        not module.lora_variant
+        and not any(module.lora_bias.values())
+        and _runs_as(base, bases + _classes("transformers.pytorch_utils", "Conv1D"))
+        and getattr(base, "groups", 1) == 1
+        and isinstance(base.weight, nn.Parameter)
+    )
 
 
-def layers_of(model: nn.Module) -> dict[str, Layer]:
-    """The layers that can be factored, under names that LoRA does not change."""
-    modules = named_modules(model)
-    tuners = _classes("peft.tuners.tuners_utils", "BaseTunerLayer")
-    inside_tuners = {
-        id(part)
-        for module in modules.values()
-        if isinstance(module, tuners)
-        for child in module.children()
-        for part in child.modules()
-    }
-    return {
-        name.replace(_PEFT_PREFIX, "", 1).removesuffix("._orig_mod"): layer
-        for name, module in modules.items()
-        if id(module) not in inside_tuners and (layer := _as_layer(module))
-    }
+def _classes(module: str, *names: str) -> tuple[Any, ...]:
+    """Get a library's classes. If nobody has imported it, no model has its layers."""
+    found = sys.modules.get(module)
+    return tuple(getattr(found, name) for name in names) if found else ()
+
+
+def _runs_as(module: nn.Module, classes: tuple[Any, ...]) -> bool:
+    kinds = (kind for kind in classes if isinstance(module, kind))
+    return any(type(module).forward is kind.forward for kind in kinds)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from .blocks import Block, merged, task_term
 from .estimate import Estimate, LayerFisher
 from .held_layer import HeldLayer
 from .layers import Layer, layers_of
+from .stack import LayerStack, stacks_of
 
 # The weight of S / max S. Below the head the factors hold better, and a strong score
 # only blocks new tasks. On the head it keeps old rows from fitting a few exemplars.
@@ -28,6 +30,7 @@ class KroneckerPenalty(Penalty):
     :ivar blocks: by name of layer.
     :ivar rest: holds the parameters that are in no block.
     :ivar rest_fisher: their Fisher without the score, to which later tasks add.
+    :ivar task_weight: what each task's term has been multiplied by.
     """
 
     kind = "kronecker"
@@ -36,6 +39,7 @@ class KroneckerPenalty(Penalty):
         self.blocks: dict[str, Block] = {}
         self.rest = DiagonalPenalty()
         self.rest_fisher: dict[str, Tensor] = {}
+        self.task_weight = 1.0
         self.bind({}, None)
 
     @property
@@ -65,7 +69,7 @@ class KroneckerPenalty(Penalty):
         """The layers that have a block. One that has been removed may come back."""
         if not self.blocks:
             return {}
-        layers, weights = layers_of(model), named_parameters(model)
+        layers, weights = layers_of(model, self.blocks), named_parameters(model)
         for name, block in self.blocks.items():
             if name not in layers and block.names[0] in weights:
                 raise ValueError(
@@ -80,7 +84,7 @@ class KroneckerPenalty(Penalty):
         held = self.rest.held_names(model)
         for name, block in self.blocks.items():
             if name in layers:
-                held += [names[id(p)] for p in layers[name].module.parameters()]
+                held += [names[id(p)] for p in layers[name].parameters]
             else:
                 held += block.names
         return held
@@ -99,6 +103,15 @@ class KroneckerPenalty(Penalty):
         for name, layer in ({} if model is None else self._layers_in(model)).items():
             self.blocks[name] = self.blocks[name].to(layer.weight)
             self.held_layers[name] = HeldLayer(self.blocks[name], layer)
+        weights = {} if model is None else named_parameters(model)
+        self._ids = [id(weights.get(name)) for name in parameters]
+        self._steps: list[HeldLayer | LayerStack] = []
+
+    def _make_steps(self) -> list[HeldLayer | LayerStack]:
+        """Stack the plain layers. One with adapters has its own, cheaper way."""
+        layers = self.held_layers.values()
+        adapted = [held for held in layers if held.layer.lora is not None]
+        return [*adapted, *stacks_of(h for h in layers if h.layer.lora is None)]
 
     def displaced_names(self) -> set[str]:
         displaced = {
@@ -107,18 +120,22 @@ class KroneckerPenalty(Penalty):
             if held.change(held.layer.adapters()).any()
             for parameter in held.parameters
         }
-        names = {name for name, p in self._parameters.items() if id(p) in displaced}
+        names = {
+            name for name, key in zip(self._parameters, self._ids) if key in displaced
+        }
         return names | self.rest.displaced_names()
 
     def add_gradient(self, gradients: Gradients, weight: Scalar) -> Scalar:
         of_rest = [gradients[place] for place in self._rest_places] if gradients else []
         value = self.rest.add_gradient(of_rest, weight)
-        pairs = zip(self._parameters.values(), gradients)
-        by_id = {id(p): gradient for p, gradient in pairs if gradient is not None}
-        for first in list(self.held_layers.values())[:1]:
-            with torch.autocast(first.block.anchor.device.type, enabled=False):
-                for held in self.held_layers.values():
-                    value = value + held.add_gradient(by_id, weight)
+        if not self.held_layers:
+            return value
+        by_id = {key: g for key, g in zip(self._ids, gradients) if g is not None}
+        self._steps = self._steps or self._make_steps()
+        device = next(iter(self.held_layers.values())).block.anchor.device
+        with torch.autocast(device.type, enabled=False):
+            values = [step.add_gradient(by_id, weight) for step in self._steps]
+        value = value + torch.stack(values).sum()
         return value.item() if isinstance(value, Tensor) and value.is_cpu else value
 
     def value(self, model: nn.Module) -> float:
@@ -133,29 +150,30 @@ class KroneckerPenalty(Penalty):
         self,
         model: nn.Module,
         fisher: Estimate,
-        weight: float,
         score: Mapping[str, Tensor],
+        *,
+        task_weight: float,
+        scale: float = 1,
     ) -> KroneckerPenalty:
         """A new penalty, anchored at the model's weights, with this Fisher added.
 
-        :param weight: of that Fisher.
         :param score: S / max S by parameter name. It replaces the earlier one.
+        :param task_weight: of each task's term from now on, the earlier ones too.
+        :param scale: turns this Fisher into its task's term.
         """
-        result, names, layers = (
-            KroneckerPenalty(),
-            _names_by_id(model),
-            layers_of(model),
-        )
-        result.blocks = {n: own for n, own in self.blocks.items() if n not in layers}
+        result, names = KroneckerPenalty(), _names_by_id(model)
+        result.task_weight, change = task_weight, task_weight / self.task_weight
+        weight = task_weight * scale
+        layers = layers_of(model, self.blocks)
+        for name, block in self.blocks.items():
+            result.blocks[name] = replace(block, outputs=block.outputs.scaled(change))
         for name, layer in layers.items():
-            own = [
-                names[id(p)] for p in (layer.base.weight, layer.bias) if p is not None
-            ]
-            earlier, new = self.blocks.get(name), fisher.layers.get(name)
-            if block := _next_block(layer, own, earlier, new, weight, score):
+            stored = [names[id(parameter)] for parameter in layer.stored]
+            earlier, new = result.blocks.pop(name, None), fisher.layers.get(name)
+            if block := _next_block(layer, stored, earlier, new, weight, score):
                 result.blocks[name] = block
-        factored = (own for name, own in layers.items() if name in result.blocks)
-        inside = {names[id(p)] for layer in factored for p in layer.module.parameters()}
+        factored = (layer for name, layer in layers.items() if name in result.blocks)
+        inside = {names[id(p)] for layer in factored for p in layer.parameters}
         inside.update(name for block in result.blocks.values() for name in block.names)
         others = as_real(tracked(model, self.rest.anchor)).items()
         others_by_name = {
@@ -164,7 +182,7 @@ class KroneckerPenalty(Penalty):
             if name not in inside or name in self.rest.anchor
         }
         result.rest = DiagonalPenalty.from_state(self.rest.state_dict())
-        result.rest_fisher = dict(self.rest_fisher)
+        result.rest_fisher = {n: change * f for n, f in self.rest_fisher.items()}
         score = {name: own for name, own in score.items() if name not in inside}
         result._add_to_rest(others_by_name, fisher.diagonal, weight, score)
         return result
@@ -195,7 +213,12 @@ class KroneckerPenalty(Penalty):
         blocks = {name: block.as_data() for name, block in self.blocks.items()}
         own = {"blocks": blocks, "rest_fisher": self.rest_fisher}
         copies = tree_map_only(Tensor, Tensor.clone, own)
-        return {"kind": self.kind, **copies, "rest": self.rest.state_dict()}
+        return {
+            "kind": self.kind,
+            **copies,
+            "rest": self.rest.state_dict(),
+            "task_weight": self.task_weight,
+        }
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> KroneckerPenalty:
@@ -205,6 +228,7 @@ class KroneckerPenalty(Penalty):
         )
         penalty.blocks = {name: Block.from_data(own) for name, own in blocks.items()}
         penalty.rest = DiagonalPenalty.from_state(state["rest"])
+        penalty.task_weight = state["task_weight"]
         return penalty
 
 
@@ -228,7 +252,7 @@ def _next_block(
     earlier = earlier.to(layer.weight) if earlier and earlier.fits(layer) else None
     terms = [(earlier.outputs, earlier.inputs)] if earlier else []
     terms += [task_term(fisher, weight)] if fisher else []
-    if not (factors := merged(terms, layer.shape)):
+    if not (factors := merged(terms, layer)):
         return None
     is_head = any(own.is_head for own in (earlier, fisher) if own)
     scores = _score_of(layer, [score.get(name) for name in names])

@@ -62,7 +62,7 @@ class LayerStiffness:
     ) -> None:
         self._held = terms[0][0]
         layer, blocks = self._held.layer, [(own.block, w) for own, w in terms]
-        self._moves_weight = id(layer.base.weight) in trained
+        self._moves_weight = id(layer.stored[0]) in trained
         self._moves_bias = id(layer.bias) in trained
         start = int(layer.bias is not None and not self._moves_bias)
         self._outputs, self._inputs = _spectra(blocks, layer.shape, start)
@@ -84,7 +84,7 @@ class LayerStiffness:
 
     def _limit_base(self, rates: Mapping[int, float]) -> None:
         layer = self._held.layer
-        weight, bias = layer.base.weight, layer.bias if self._moves_bias else None
+        weight, bias = layer.stored[0], layer.bias if self._moves_bias else None
         rate = max(rates.get(id(weight), 0), rates.get(id(bias), 0))
         if rate * self._largest <= 1:
             return
@@ -95,9 +95,12 @@ class LayerStiffness:
             return
         if bias is not None and of_bias is None:
             of_bias = torch.zeros_like(bias)
-        limited = self._limited(layer.as_matrix(weight.grad, of_bias), rate)
+        gradient = weight.grad.to_dense()
+        limited = self._limited(layer.as_matrix(gradient, of_bias), rate)
         columns = limited[:, self._moves_bias :].unflatten(1, layer.weight.shape[1:])
-        weight.grad.copy_(layer.oriented(columns))
+        layer.oriented(gradient).copy_(columns)
+        if weight.grad.is_sparse:
+            weight.grad = gradient.to_sparse(weight.grad.sparse_dim())
         if of_bias is not None:
             of_bias.copy_(limited[:, 0])
 
