@@ -23,7 +23,17 @@ class Oracle(SupervisedPlugin):
         self.delta_t = 10**9 if kind == "pi" else delta_t
         self.F, self.S, self.s, self.omega, self.anchor = {}, {}, {}, {}, {}
         self.window, self.steps, self.tasks = [], 0, 0
-        self.penalties, self.used = [], set()
+        self.penalties, self.used, self.objects = [], set(), {}
+
+    def before_training_exp(self, strategy, **kwargs):
+        """Forget a weight that is a new object, unless it has the old rows."""
+        for name, p in strategy.model.named_parameters():
+            old = self.anchor.get(name)
+            is_other_object = self.objects.setdefault(name, p) is not p
+            if is_other_object and old is not None and not p[: len(old)].equal(old):
+                for state in self.F, self.S, self.omega, self.anchor:
+                    state[name] = torch.zeros_like(p)
+            self.objects[name] = p
 
     def before_backward(self, strategy, **kwargs):
         params = {n: p for n, p in strategy.model.named_parameters() if p.requires_grad}

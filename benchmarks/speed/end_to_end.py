@@ -43,7 +43,7 @@ class Augmenting(SupervisedPlugin):
 
 
 def ours(last_plugin, rule="mof"):
-    replay = rw.ExemplarReplayPlugin(10, rule, repeats="auto")
+    replay = rw.ExemplarReplayPlugin(10, rule)
     return [rw.RWalkPlugin(), replay, last_plugin]
 
 

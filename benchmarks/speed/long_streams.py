@@ -48,7 +48,7 @@ def follow(plugin, stream, classes, marks):
 
 
 def replay(**budget):
-    plugin = ExemplarReplayPlugin(budget.get("per_class", 10**6))
+    plugin = ExemplarReplayPlugin(budget.get("per_class", 10**6), repeats=1)
     if "total" in budget:
         plugin.storage_policy.resize(None, budget["total"])
     return plugin

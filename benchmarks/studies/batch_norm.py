@@ -68,7 +68,7 @@ PROTOCOLS = {
     "permuted": permuted_tasks,
     "multi-head": lambda rwalk, is_held, _: split_tasks(rwalk, is_held, "multi"),
     "exemplars": lambda rwalk, is_held, _: split_tasks(
-        rwalk, is_held, "single", ExemplarReplayPlugin(10, repeats="auto")
+        rwalk, is_held, "single", ExemplarReplayPlugin(10)
     ),
 }
 lines = []

@@ -1,6 +1,6 @@
 """A BatchNorm ResNet with a head for each task, under Adam and under SGD.
 
-SlimResNet18 learns the first five tasks of CIFAR-100. Each penalty gets three values of
+SlimResNet18 learns the first five tasks of CIFAR-100. Each penalty gets two values of
 λ on validation data. The diagonal is then tested at its best, and the Kronecker penalty
 at its default. Lines already in the output are not run again.
 """
@@ -31,7 +31,7 @@ OPTIMIZERS = {
     "adam": partial(torch.optim.Adam, lr=0.002),
     "sgd": partial(torch.optim.SGD, lr=0.05, momentum=0.9),
 }
-TRIALS = {"kronecker": [0.1, 0.03, 0.3], "online": [1.0, 0.1, 10.0]}
+TRIALS = {"kronecker": [0.1, 0.03], "online": [1.0, 30.0]}
 
 args = parse(__doc__, seeds=["10"], dataset="cifar100")
 settings = "optimizer", "fisher", "lambda", "split", "seed"

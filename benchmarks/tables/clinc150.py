@@ -155,7 +155,8 @@ def make(
     ]
     plugins = [rw.LossMaskPlugin("multi")]
     if gaussians:
-        plugins = [rw.GaussianReplayPlugin(parts=1, rank=32, layer_name="features")]
+        gaussians = rw.GaussianReplayPlugin(parts=1, rank=32, layer_name="features")
+        plugins = [gaussians, rw.LossMaskPlugin("single")]
     if strength:
         plugins.append(rw.RWalkPlugin(strength))
     if protect:

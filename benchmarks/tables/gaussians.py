@@ -14,7 +14,7 @@ from benchmarks.mnist import mlp, naive
 from benchmarks.runs import parse
 
 # The Gaussians of a class are 8 × 18 vectors of float32: the bytes of 576 raw images.
-EXEMPLARS = partial(rw.ExemplarReplayPlugin, 8 * 18 * 4, repeats="auto")
+EXEMPLARS = partial(rw.ExemplarReplayPlugin, 8 * 18 * 4)
 
 
 def make(*plugins):

@@ -86,7 +86,7 @@ def fine_tune(
     :param fisher: the kind of ``protect``, or None for none.
     :param replayed: how many of the model's own samples join the new ones.
     """
-    memory = ExemplarMemory(replayed)
+    memory = ExemplarMemory(replayed, repeats=1)
     memory.add(model, own)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer, task = torch.optim.Adam(trained, rate), nullcontext()

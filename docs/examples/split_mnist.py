@@ -18,7 +18,7 @@ def train(benchmark, seed, plugins=None, rate=0.001, strength=0.1):
     cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 5)
     plugins = plugins or [
         rw.RWalkPlugin(strength),
-        rw.ExemplarReplayPlugin(10, repeats="auto"),
+        rw.ExemplarReplayPlugin(10),
         rw.InMemoryPlugin(augment=rw.random_warp),
     ]
     strategy = Naive(

@@ -147,10 +147,12 @@ def _joined(pieces: Sequence[Any], order: list[int]) -> Any:
         return pieces[0]
     back = np.argsort(order)
     if all(isinstance(piece, Tensor) for piece in pieces):
-        return torch.cat(list(pieces)).index_select(0, torch.from_numpy(back))
+        return torch.cat(list(pieces)).index_select(
+            0, torch.as_tensor(back, device=pieces[0].device)
+        )
     values = [value for piece in pieces for value in _one_by_one(piece)]
-    if any(isinstance(value, Tensor) for value in values):
-        values = [torch.as_tensor(value) for value in values]
+    if devices := [value.device for value in values if isinstance(value, Tensor)]:
+        values = [torch.as_tensor(value, device=devices[0]) for value in values]
     return default_collate([values[row] for row in back.tolist()])
 
 
@@ -266,7 +268,7 @@ def _apply(step: Any, column: Any) -> Any:
         if kind is Normalize and column.ndim > 3:
             return step(column)
         if kind is PixelsPermutation:
-            order = torch.as_tensor(step.permutation)
+            order = torch.as_tensor(step.permutation, device=column.device)
             return column.flatten(1).index_select(1, order).view(column.shape)
         if _is_lookup(step) and column.ndim == 1:
             column = column.tolist()

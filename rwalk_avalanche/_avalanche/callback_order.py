@@ -6,15 +6,17 @@ trains, a conductor stands first in that list, and rearranges the rest for each 
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, wraps
 from types import SimpleNamespace
 from typing import Any, ClassVar, TypeVar, cast
 
 from avalanche.core import SupervisedPlugin
 
 from .._stored.paths import Relay
-from .strategies import Strategy
+from ..core.hooks import shadowed
+from .strategies import Strategy, is_template_loop
 
 Callback = TypeVar("Callback", bound=Callable[..., None])
 
@@ -128,9 +130,46 @@ def _in_order(plugins: list[Any], event: str) -> list[Any]:
         for plugin in sorted(plugins, key=place)
         if getattr(getattr(plugin, event, None), "__func__", None) is not does_nothing
     ]
+    if event == "before_training_exp":
+        order.append(SimpleNamespace(before_training_exp=_guard_training))
     if event == "after_training_exp":
         order.append(SimpleNamespace(after_training_exp=end_experience))
+    if event in ("before_training_exp", "after_training_exp"):
+        return [SimpleNamespace(**{event: partial(_run_guarded, order, event)})]
     return order
+
+
+@contextmanager
+def _ending_on_error(strategy: Strategy) -> Iterator[None]:
+    """Leave nothing of ours in a strategy that an error or Ctrl-C has stopped."""
+    try:
+        yield
+    except BaseException:
+        end_experience(strategy)
+        raise
+
+
+def _run_guarded(
+    plugins: list[Any], event: str, strategy: Strategy, **kwargs: Any
+) -> None:
+    with _ending_on_error(strategy):
+        for plugin in plugins:
+            if hasattr(plugin, event):
+                getattr(plugin, event)(strategy, **kwargs)
+
+
+def _guard_training(strategy: Strategy, **kwargs: Any) -> None:
+    """Wrap the call that comes next, since no callback follows an error in it."""
+    if not is_template_loop(strategy):
+        return
+    train = strategy._train_exp
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        undo.close()
+        with _ending_on_error(strategy):
+            return train(*args, **kwargs)
+
+    undo = shadowed(strategy, _train_exp=guarded)
 
 
 def end_experience(strategy: Strategy, **kwargs: Any) -> None:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import dill
 import torch
 from avalanche import checkpointing
+from avalanche.training.plugins import AGEMPlugin
 
 from .._atomic import atomic_write
+from ..core.hooks import shadowed
 from .callback_order import listed_plugins
 from .strategies import Strategy
 
@@ -39,6 +41,7 @@ def save_checkpoint(strategy: Strategy, path: str | os.PathLike[str]) -> None:
     try:
         with (
             _between_experiences(strategy),
+            _without_generators(strategy),
             atomic_write(Path(path)) as file,
             warnings.catch_warnings(),
         ):
@@ -64,6 +67,26 @@ def _between_experiences(strategy: Strategy) -> Iterator[None]:
     finally:
         vars(strategy).clear()
         vars(strategy).update(before)
+
+
+def _without_generators(strategy: Strategy) -> ExitStack:
+    """Stand in for A-GEM's generator, which each experience's end starts anew."""
+    undo = ExitStack()
+    for plugin in strategy.plugins:
+        if AGEMPlugin in type(plugin).__mro__ and plugin.buffer_dataloader is not None:
+            batches = _NewIterator(plugin.buffer_dataloader)
+            undo.enter_context(shadowed(plugin, buffer_dliter=batches))
+    return undo
+
+
+class _NewIterator:
+    """Unpickles as an iterator that is at the start of a loader."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+
+    def __reduce__(self) -> Any:
+        return iter, (self.loader,)
 
 
 class _DeviceRandomState:

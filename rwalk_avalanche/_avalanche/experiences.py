@@ -51,6 +51,9 @@ def join_tasks(strategy: Strategy, tasks: Sequence[Experience]) -> Experience:
     strategy._experiences = list(tasks)
     joint = copy(tasks[-1])
     joint._dataset = concat_datasets([task.dataset for task in tasks])
+    if all(hasattr(task, "classes_in_this_experience") for task in tasks):
+        classes = {c for task in tasks for c in task.classes_in_this_experience}
+        joint.classes_in_this_experience = sorted(classes)  # which a criterion may read
     return joint
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from avalanche.distributed import DistributedHelper
 from avalanche.models import DynamicModule, MultiTaskModule, avalanche_forward
+from avalanche.training.supervised import JointTraining
 from avalanche.training.templates import SupervisedTemplate
 from torch import nn
 
@@ -72,6 +73,11 @@ def overrides(strategy: Strategy, method: str) -> bool:
     own = getattr(strategy, method, None)
     stock = getattr(SupervisedTemplate, method)
     return own is not None and getattr(own, "__func__", own) is not stock
+
+
+def is_template_loop(strategy: Strategy) -> bool:
+    """Tell whether ``train`` goes through the template's ``_train_exp``."""
+    return hasattr(strategy, "_train_exp") and not isinstance(strategy, JointTraining)
 
 
 @contextmanager

@@ -70,6 +70,15 @@ def _buffer_from_1(state: State) -> State:
     return {**state, "groups": groups}
 
 
+def _with_arrivals(state: State) -> State:
+    """Exemplars did not say which samples they had come with."""
+    groups = [
+        {**group, "exemplars": [{"arrival": None, **e} for e in group["exemplars"]]}
+        for group in state["groups"]
+    ]
+    return {**state, "groups": groups}
+
+
 def _with_chunks_seen(state: State) -> State:
     """Version 1 had ``parts`` for the chunks of an online task."""
     return {"chunks_seen" if key == "parts" else key: state[key] for key in state}
@@ -85,13 +94,13 @@ _MIGRATIONS: dict[str, list[Callable[[State], State]]] = {
     "RWalkPlugin": [_regulariser_from_1, _regulariser_from_2],
     "EWCPlusPlusPlugin": [_regulariser_from_1, _regulariser_from_2],
     "PathIntegralPlugin": [_regulariser_from_1, _regulariser_from_2],
-    "PerClassBuffer": [_buffer_from_1],
+    "PerClassBuffer": [_buffer_from_1, _with_arrivals],
     "ExemplarReplayPlugin": [_with_chunks_seen],
     "GaussianReplayPlugin": [_with_chunks_seen],
     "LossMaskPlugin": [_with_chunks_seen],
     "rwalk_metrics": [_with_chunks_seen],
     "capacity_metrics": [],
-    "ExemplarMemory": [],
+    "ExemplarMemory": [_with_arrivals],
     "GaussianMemory": [],
     "AccuracyMatrix": [],
     "rwalk-bench checkpoint": [_checkpoint_from_1],

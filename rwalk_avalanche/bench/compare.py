@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -126,21 +127,36 @@ def compare(
         for name, (method, _) in planner.methods.items()
         if method.search
     ]
+    joint_models = {
+        seed: planner.reference(
+            joint, shipped_joint, Setting(seed, head, stream), intransigence == "last"
+        )
+        for seed in seeds
+        if joint and shipped_joint
+    }
+    set_aside = 0
+    if searches and not resume:  # before the search, which may be interrupted too
+        settings = [Setting(seed, head, stream) for seed in seeds]
+        set_aside = planner.set_aside(store, settings, planner.methods)
+        settings = [Setting(seed, head, validation) for seed in search_seeds]
+        planner.set_aside(store.trials(), settings, [s.name for s in searches])
+        for reference_model in joint_models.values():
+            store.set_aside(reference_model.stem)
     found, tried = choose(searches, trials, lambda runs: train(runs, store.trials()))
     choices = {search.name: choice for search, choice in zip(searches, found)}
     failures += [no_choice(name, tried) for name, own in choices.items() if own is None]
 
     runs = []
     for seed in seeds:
-        setting, joint_models = Setting(seed, head, stream), None
-        if joint and shipped_joint:
-            last_only = intransigence == "last"
-            joint_models = planner.reference(joint, shipped_joint, setting, last_only)
+        setting = Setting(seed, head, stream)
         for name in planner.methods:
             if choice := choices.get(name, Choice({}, {})):
                 run = planner.run(name, choice.settings, setting)
-                runs.append(run._replace(reference=joint_models, search=choice.record))
+                runs.append(
+                    run._replace(reference=joint_models.get(seed), search=choice.record)
+                )
     results = train(runs, store)
+    results.reusable += set_aside
     results.failures[:0] = failures
     results.trials = tried if searches else None
     return results
@@ -204,6 +220,21 @@ class _Planner:
             stem, run_name(name, setting.head), config, training, None, digest
         )
 
+    def set_aside(
+        self, store: Store, settings: list[Setting], names: Iterable[str]
+    ) -> int:
+        """Set aside and count these methods' runs, whatever their searches chose."""
+        stored, count = list(store.results()), 0
+        for name, setting in product(names, settings):
+            fixed = self.run(name, {}, setting).config
+            searched = self.methods[name][0].search
+            for stem, result in stored:
+                config = result["config"]
+                if {k: v for k, v in config.items() if k not in searched} == fixed:
+                    store.set_aside(stem)
+                    count += 1
+        return count
+
     def trial(
         self, name: str, seeds: list[int], stream: str, chosen: dict[str, Any]
     ) -> list[PlannedRun]:
@@ -240,7 +271,7 @@ def _checked(benchmark: Any, stream: str) -> Any:
         raise ValueError(f"the benchmark has no train stream: {benchmark!r}")
     check_choice("stream", stream, streams)
     tasks, tests = (len(list(streams[name])) for name in ("train", stream))
-    if tests < tasks:
+    if tests < tasks and tests != 1:  # one for all is split by the tasks' classes
         raise ValueError(
             f"each of the {tasks} tasks needs a test set, and stream {stream!r} has "
             f"{tests}"

@@ -6,7 +6,7 @@ import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from torch import nn
 from .._stored.pickles import public
 from ..core.checksums import tensors_checksum
 from ..core.parameters import as_real
-from .search import check_space
+from .search import checked_space
 
 MakeStrategy = Callable[..., SupervisedTemplate]
 
@@ -39,7 +39,7 @@ class Method:
     :param make: takes the settings as keyword arguments.
     :param settings: numbers, strings and lists of them, by name.
     :param search: more settings, which :func:`compare` chooses on validation data. Each
-        has a list of values, or a distribution of ``optuna.distributions``.
+        has a list or array of values, or a distribution of ``optuna.distributions``.
 
     Example::
 
@@ -65,7 +65,7 @@ def as_method(name: Any, given: Any) -> Method:
         raise ValueError(f"{name!r} must name a function that returns a new strategy")
     if not isinstance(method.settings, Mapping):
         raise ValueError(f"the settings of {name!r} must be a mapping from names")
-    check_space(name, method.search)
+    method = replace(method, search=checked_space(name, method.search))
     if both := sorted(method.settings.keys() & method.search.keys()):
         raise ValueError(
             f"{name!r} has {both[0]!r} both in its settings and its search"

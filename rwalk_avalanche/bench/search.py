@@ -49,17 +49,26 @@ class Choice(NamedTuple):
     record: dict[str, Any]
 
 
-def check_space(name: str, space: Any) -> None:
-    """Refuse a space that the search cannot draw from."""
+def checked_space(name: str, space: Any) -> Space:
+    """Turn arrays into plain lists, and refuse what the search cannot draw from."""
     if not isinstance(space, Mapping):
         raise ValueError(f"the search of {name!r} must be a mapping from names")
-    for key, values in space.items():
+    checked = {key: _without_arrays(values) for key, values in space.items()}
+    for key, values in checked.items():
         is_list = isinstance(values, (list, tuple, range)) and len(values) > 0
         if not is_list and not isinstance(values, BaseDistribution):
             raise ValueError(
                 f"the search of {name!r} needs a list of values or one of Optuna's "
                 f"distributions for {key!r}, got {values!r}"
             )
+    return checked
+
+
+def _without_arrays(values: Any) -> Any:
+    """Turn the arrays and scalars of NumPy, torch or pandas into Python's values."""
+    if isinstance(values, (list, tuple)):
+        return type(values)(map(_without_arrays, values))
+    return values.tolist() if hasattr(values, "tolist") else values
 
 
 def _are_numbers(values: Sequence[Any]) -> bool:

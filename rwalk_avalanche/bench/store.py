@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -57,14 +59,21 @@ class Store:
         """Write a result, or add a reference to the stored one."""
         write_json(self.folder / f"{stem}.json", result)
 
+    def results(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Read each result that can be read, and give it after its stem."""
+        for path in sorted(self.folder.glob("*.json")):
+            with suppress(ValueError, FileNotFoundError):
+                yield path.stem, load_result(path)
+
     def set_aside(self, stem: str) -> None:
-        """Copy what is stored under ``stem`` to ``earlier/``, which no table reads."""
+        """Move what is stored under ``stem`` to ``earlier/``, which no table reads."""
         for path in self.folder / f"{stem}.json", self._reference_path(stem):
-            if path.exists():
+            with suppress(FileNotFoundError):
                 content = path.read_bytes()
                 name = f"{stem}-{hashlib.sha256(content).hexdigest()[:8]}{path.suffix}"
                 with atomic_write(self.folder / "earlier" / name) as file:
                     file.write(content)
+                path.unlink()
 
     def _reference_path(self, stem: str) -> Path:
         return self.folder / "references" / f"{stem}.ref"

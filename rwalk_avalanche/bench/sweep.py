@@ -77,6 +77,7 @@ def sweep(
     """Make sure that ``store`` has the result of each run, with its reference.
 
     :param resume: whether stored results and references stand, or are trained again.
+        Those are then set aside first, so that an interrupted call leaves no mixture.
     """
     unreadable: dict[str, str] = {}  # such a file stays as it is
 
@@ -100,23 +101,24 @@ def sweep(
         if cached and not (resume and joint.is_complete(cached)):
             joints.append(joint)
     groups = list(shared.values())
+    if not resume:
+        for stem in [*stored, *(joint.stem for joint in joints)]:
+            store.set_aside(stem)
     if isinstance(workers, Cluster):
-        failures = workers.execute(
-            _remote_jobs(groups, joints, store, resume), unit, progress
-        )
+        failures = workers.execute(_remote_jobs(groups, joints, store), unit, progress)
     else:
         failures = execute(
             _jobs(groups, joints, store, resume), workers, unit, progress
         )
 
-    results, outdated = Results(), set() if resume else failures.keys()
+    results = Results()
     for run in runs:
-        result = run.training.stem not in outdated and read(_stored_result, run)
+        result = read(_stored_result, run)
         if not result:
             continue
-        if run.reference and run.reference.stem not in outdated:
+        if run.reference:
             values = read(_stored_reference, run.reference)
-            result = _add_reference(result, values, run, store)
+            result = _add_reference(run.stem, result, run.reference, values, store)
         if run.search and run.search != result.get("search"):
             store.save_result(run.stem, result := {**result, "search": run.search})
         results.append(result)
@@ -144,15 +146,17 @@ def _stored_reference(store: Store, reference: Reference) -> list[float | None]:
 
 
 def _add_reference(
-    result: dict[str, Any], values: Any, run: PlannedRun, store: Store
+    stem: str, result: dict[str, Any], reference: Reference, values: Any, store: Store
 ) -> dict[str, Any]:
-    if run.reference is None or not values or values[-1] is None:
+    """Give a stored result these values, unless it has them all."""
+    if not values or values[-1] is None:
         return result
-    is_same = result["reference_config"] == run.reference.config
-    if is_same and values.count(None) >= result["reference"].count(None):
-        return result
-    result = with_reference(result, values, run.reference.config)
-    store.save_result(run.stem, result)
+    if result["reference_config"] == reference.config:
+        pairs = zip(values, result["reference"])
+        if all(new in (None, old) for new, old in pairs):
+            return result
+    result = with_reference(result, values, reference.config)
+    store.save_result(stem, result)
     return result
 
 
@@ -168,7 +172,7 @@ def _jobs(
 
 
 def _remote_jobs(
-    groups: list[list[PlannedRun]], joints: list[Reference], store: Store, resume: bool
+    groups: list[list[PlannedRun]], joints: list[Reference], store: Store
 ) -> list[RemoteJob]:
     jobs = []
     for runs in groups:
@@ -181,7 +185,7 @@ def _remote_jobs(
         )
     for joint in joints:
         compute = partial(_train_reference_remotely, joint.run)
-        save = partial(_save_reference, joint, store, resume)
+        save = partial(_save_reference, joint, store)
         jobs.append(RemoteJob(joint.stem, joint.units, joint.data, compute, save))
     return jobs
 
@@ -215,9 +219,7 @@ def _train_reference(
     reference: Reference, store: Store, resume: bool, on_unit: Progress
 ) -> None:
     if not (resume and reference.is_complete(_stored_reference(store, reference))):
-        _save_reference(
-            reference, store, resume, reference.run(reference.data, on_unit)
-        )
+        _save_reference(reference, store, reference.run(reference.data, on_unit))
 
 
 def _train_reference_remotely(run: Callable[..., Any], data: Any) -> list[Any]:
@@ -225,8 +227,10 @@ def _train_reference_remotely(run: Callable[..., Any], data: Any) -> list[Any]:
 
 
 def _save_reference(
-    reference: Reference, store: Store, resume: bool, values: Sequence[float | None]
+    reference: Reference, store: Store, values: Sequence[float | None]
 ) -> None:
-    if not resume:
-        store.set_aside(reference.stem)
+    """Save it, and put it in the results that have an earlier training of it."""
     store.save_reference(reference.stem, reference.config, list(values))
+    for stem, result in store.results():
+        if result["reference_config"] == reference.config:
+            _add_reference(stem, result, reference, list(values), store)

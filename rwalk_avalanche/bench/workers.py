@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import gc
+import multiprocessing
 import os
 import threading
 import time
@@ -78,13 +79,16 @@ def _attempts(
         yield from (_attempt(job, wait, on_unit) for job in jobs)
         return
     call = uuid.uuid4()  # new workers, since old ones have old modules
+    start_method = multiprocessing.get_start_method()
     left = {job.name: job for job in jobs}
     suspects = 0  # a death ends all workers: those jobs are then tried one at a time
     while left:
         batch = list(left.values())[: 1 if suspects else None]
         try:
             with parallel_config(
-                "loky", initializer=_end_with, initargs=(os.getpid(), call)
+                "loky",
+                initializer=_start_worker,
+                initargs=(os.getpid(), call, start_method),
             ):
                 run = Parallel(workers, return_as="generator_unordered", batch_size=1)
                 for attempt in run(
@@ -142,8 +146,12 @@ def _nothing() -> None:
     pass
 
 
-def _end_with(parent_id: int, call: uuid.UUID) -> None:
-    """Ends this worker when the command that started it has ended, however it did."""
+def _start_worker(parent_id: int, call: uuid.UUID, start_method: str) -> None:
+    """Set up a worker, which ends when the command has ended, however that did.
+
+    :param start_method: the command's own, for the processes of a ``DataLoader``.
+    """
+    multiprocessing.set_start_method(start_method, force=True)
 
     def watch() -> None:
         with suppress(psutil.NoSuchProcess):  # on Windows, getppid() never changes

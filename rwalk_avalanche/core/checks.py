@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from numbers import Integral, Real
 from typing import Any
 
@@ -31,3 +31,43 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> Any:
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"{name} must be one of {listed}, got {value!r}")
     return value
+
+
+def check_repeats(name: str, value: Any) -> int | str:
+    """Return ``value`` if it is ``"auto"`` or a count of at least 1."""
+    return value if value == "auto" else check_count(name, value, low=1)
+
+
+def check_function(name: str, value: Any) -> Any:
+    """Return ``value`` if it is a function or None."""
+    if value is not None and not callable(value):
+        raise ValueError(f"{name} must be a function, got {value!r}")
+    return value
+
+
+def optional(check: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a check that lets None pass too."""
+
+    def check_unless_none(name: str, value: Any, *rest: Any) -> Any:
+        return None if value is None else check(name, value, *rest)
+
+    return check_unless_none
+
+
+class Setting:
+    """An attribute that is checked whenever it is set, in ``__init__`` or later.
+
+    :param check: one of this module's checks, which is given ``rest`` after the value.
+    """
+
+    def __init__(self, check: Callable[..., Any], *rest: Any) -> None:
+        self._check, self._rest = check, rest
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, holder: Any, owner: type | None = None) -> Any:
+        return self if holder is None else vars(holder)[self._name]
+
+    def __set__(self, holder: Any, value: Any) -> None:
+        vars(holder)[self._name] = self._check(self._name, value, *self._rest)

@@ -52,7 +52,8 @@ def tensors_checksum(tensors: Iterable[Tensor]) -> str:
         tensor.detach().view(_INTEGERS[tensor.element_size()]) for tensor in tensors
     ]
     sums = [part.sum(dtype=torch.int64) for own in bits for part in (own, own * own)]
-    return hashlib.sha256(repr([int(total) for total in sums]).encode()).hexdigest()
+    totals = torch.stack([s.to(sums[0].device) for s in sums]).tolist() if sums else []
+    return hashlib.sha256(repr(totals).encode()).hexdigest()
 
 
 def weights_checksum(model: nn.Module) -> str:

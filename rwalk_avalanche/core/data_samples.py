@@ -24,6 +24,7 @@ from .samples import Prediction, Samples, in_chunks, logits_of
 LossFunction = Callable[[Any, Any], Tensor]
 _CHUNK = 32  # samples at one time, where no loader says what fits
 _LABELS = {"label": "labels", "label_ids": "labels"}  # as transformers renames them
+LABEL_KEYS = ("labels", *_LABELS)
 
 
 class DataSamples(Samples):
@@ -69,9 +70,8 @@ class DataSamples(Samples):
         self.spare_chunks = in_chunks(indices[count:], size)
         arguments = inspect.signature(unwrap(model).forward).parameters.values()
         self._named = {argument.name for argument in arguments}
-        self._takes_labels = "labels" in self._named or any(
-            argument.kind is argument.VAR_KEYWORD for argument in arguments
-        )
+        self._takes_any = any(a.kind is a.VAR_KEYWORD for a in arguments)
+        self._takes_labels = self._takes_any or "labels" in self._named
 
     @contextmanager
     def running(self) -> Iterator[nn.Module]:
@@ -82,6 +82,9 @@ class DataSamples(Samples):
         sample = self._samples[index]
         if not isinstance(sample, Mapping) or not self.is_stacked:
             return sample
+        if not self._takes_any and self._named.isdisjoint(sample.keys() - LABEL_KEYS):
+            inputs, target = _as_tensor(sample[input_key(sample)]), target_of(sample)
+            return (inputs,) if target is None else (inputs, _as_tensor(target))
         # What a Trainer takes: token lists, other names for labels, and raw text.
         return {
             key if key in self._named else _LABELS.get(key, key): _as_tensor(value)
@@ -138,12 +141,23 @@ class DataSamples(Samples):
         return parts[0], logits_of(model(**inputs))
 
 
+def input_key(row: Mapping[str, Any]) -> str:
+    """Name the input of a row such as ``{"image": ..., "label": ...}``."""
+    keys = [key for key in row if key not in LABEL_KEYS]
+    if len(keys) > 1:  # an id or a file's name is no input
+        keys = [key for key in keys if getattr(row[key], "ndim", 0)]
+    if len(keys) != 1:
+        raise ValueError(
+            f"cannot tell the model's input among {list(row)}: name the keys as the "
+            f"arguments of its forward, or give (input, target) pairs"
+        )
+    return keys[0]
+
+
 def target_of(sample: Any) -> Any:
     """A sample's target, or None if it has none, as a bare list of tokens has not."""
     if isinstance(sample, Mapping):
-        return next(
-            (sample[key] for key in ("labels", *_LABELS) if key in sample), None
-        )
+        return next((sample[key] for key in LABEL_KEYS if key in sample), None)
     if not isinstance(sample, (list, tuple)) or len(sample) < 2:
         return None
     return None if all(isinstance(part, Number) for part in sample) else sample[1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -24,6 +25,17 @@ class EarlierStates:
         self._latest = ""
         self._states: dict[str, Any] = {}  # oldest first
         self._pinned: dict[Hashable, str] = {}
+        self._reads: Counter[int] = Counter()  # of the weights, by step
+
+    def is_routine_read(self, steps: int) -> bool:
+        """Count a read of the weights, and tell if the last two steps had it too.
+
+        Weight averaging reads them at every step, and never brings those weights back.
+        """
+        self._reads[steps] += 1
+        recent = {step: self._reads[step] for step in range(steps - 2, steps + 1)}
+        self._reads = Counter(recent)
+        return recent[steps] <= min(recent[steps - 1], recent[steps - 2])
 
     def visit(self, checksum: str, steps: int) -> Any:
         """Note the weights. If they are earlier ones, return the state saved with them.
@@ -41,9 +53,11 @@ class EarlierStates:
             raise ValueError(
                 f"the weights of step {self.steps[checksum]} of this task were "
                 f"restored, and the importances hold {steps} steps. They can go back "
-                f"only to recent calls of model.state_dict(). Load the regulariser's "
-                f"state that was saved with these weights, or, inside task(), the "
-                f"optimizer's, such as optimizer.pt of a Trainer's checkpoint."
+                f"only to recent calls of model.state_dict(). If you call that at "
+                f"every step, keep its result with copy.deepcopy. Or load the "
+                f"regulariser's state that was saved with these weights, or, inside "
+                f"task(), the optimizer's, such as optimizer.pt of a Trainer's "
+                f"checkpoint."
             )
         self.steps[checksum] = steps
         return None

@@ -57,7 +57,7 @@ def diagonal_fisher(samples: Samples, *, exact: bool) -> dict[str, Tensor]:
     ranks.sum_in_place(totals.values())
     fisher = {name: totals[name].div_(count) for name in totals if name in reached}
     # A softmax over a single class is right to have no gradient.
-    if not fisher or not (is_softmax or any(own.any() for own in fisher.values())):
+    if not count or not (is_softmax or any(own.any() for own in fisher.values())):
         raise ValueError(
             "the per-sample Fisher would be zero: in eval mode, the loss of a single "
             "sample has no finite gradient"

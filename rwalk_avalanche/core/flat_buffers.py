@@ -2,14 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 Gradients = Sequence[Tensor | None]  # None where a parameter has none
 Scalar = float | Tensor  # a float on the CPU, where that is quicker
+
+
+class Move(NamedTuple):
+    """The first ``rows`` of ``source`` are now in ``target``, from row ``start`` on."""
+
+    source: str
+    target: str
+    start: int
+    rows: int
+
+
+def rearrange(
+    tensors: Mapping[str, Tensor], moves: Sequence[Move], forgotten: Iterable[str]
+) -> None:
+    """Carry rows to their new places, and zero the rest of the ``forgotten`` names."""
+    moves = [m for m in moves if m.source in tensors and m.target in tensors]
+    carried = [tensors[move.source][: move.rows].clone() for move in moves]
+    for name in filter(tensors.__contains__, forgotten):
+        tensors[name].zero_()
+    for move, rows in zip(moves, carried):
+        tensors[move.target][move.start : move.start + len(rows)] = rows
 
 
 def grew(old: Sequence[int], new: Sequence[int]) -> bool:
@@ -86,6 +107,11 @@ class FlatBuffers:
     def views_of(self, field: str, names: Iterable[str]) -> list[Tensor]:
         """The views of one field, in the order of ``names``."""
         return [self.views[field][name] for name in names]
+
+    def rearrange(self, moves: Sequence[Move], forgotten: Collection[str]) -> None:
+        """Apply :func:`rearrange` to every field."""
+        for views in self.views.values():
+            rearrange(views, moves, forgotten)
 
     def export(self, field: str) -> dict[str, Tensor]:
         """Copies of one field, by parameter name."""

@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from .._stored.pickles import Attributes, VersionedPickle
 from .kronecker.penalty import KroneckerPenalty
-from .methods import METHODS
+from .methods import METHODS, Method
 from .regulariser import Regulariser
 
 
 def method_argument(name: str) -> Any:
     """An attribute that reads and sets an argument of the regulariser's method."""
-    return property(
-        lambda holder: getattr(holder._regulariser.method, name),
-        lambda holder, value: setattr(holder._regulariser.method, name, value),
-    )
+
+    def read(holder: RegulariserHolder) -> Any:
+        return getattr(holder._regulariser.method, name)
+
+    def write(holder: RegulariserHolder, value: Any) -> None:
+        method = replace(holder._regulariser.method, **{name: value})  # which checks it
+        holder._check_method(method)
+        holder._regulariser.method = method
+
+    return property(read, write)
 
 
 def _fisher(holder: RegulariserHolder) -> dict[str, Tensor]:
@@ -75,6 +81,9 @@ class RegulariserHolder(VersionedPickle):
         """
         may_grow = () if model is None else self._growing_parameters(model)
         self._regulariser.load_state_dict(state, model, may_grow)
+
+    def _check_method(self, method: Method) -> None:
+        """Refuse arguments that this driver cannot honour."""
 
     def _growing_parameters(self, model: nn.Module) -> Container[int]:
         """The ``id`` of each parameter that is known to grow by itself."""

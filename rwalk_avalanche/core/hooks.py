@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
@@ -30,14 +31,47 @@ class Hook:
         return partial, (sys.audit, "rwalk_avalanche.hook")
 
 
+def shadowed(owner: Any, **attributes: Any) -> ExitStack:
+    """Give the object itself these attributes, until the result is closed."""
+    undo, own_attributes = ExitStack(), vars(owner)
+    for name, value in attributes.items():
+        if name in own_attributes:
+            undo.callback(own_attributes.__setitem__, name, own_attributes[name])
+        else:
+            undo.callback(own_attributes.pop, name, None)
+        own_attributes[name] = value
+    return undo
+
+
+class CopyAlarm:
+    """Calls a function when it is deep-copied or pickled. The copy is an empty dict."""
+
+    def __init__(self, on_copy: Callable[[], None]) -> None:
+        self._on_copy = on_copy
+
+    def __reduce__(self) -> Any:
+        self._on_copy()
+        return OrderedDict, ()  # which torch.load takes with weights_only
+
+
 def watch_saving_and_loading(
-    model: nn.Module, on_save: Callable[[], Any], on_load: Callable[[], None]
+    model: nn.Module,
+    on_save: Callable[[], CopyAlarm | None],
+    on_load: Callable[[], None],
 ) -> ExitStack:
-    """Call these at the model's ``state_dict`` and ``load_state_dict``."""
+    """Call these at the model's ``state_dict`` and ``load_state_dict``.
+
+    :param on_save: may return an alarm, which then goes with the state's metadata.
+    """
+
+    def save(module: nn.Module, state: Any, prefix: str, metadata: Any) -> None:
+        if alarm := on_save():
+            metadata["rwalk_avalanche"] = alarm
+
     hooks, bare = ExitStack(), unwrap(model)
     if not isinstance(bare, ScriptModule):  # which takes no hooks
-        saving, loading = Hook(lambda *_: on_save()), Hook(lambda *_: on_load())
-        hooks.enter_context(bare.register_state_dict_pre_hook(saving))
+        saving, loading = Hook(save), Hook(lambda *_: on_load())
+        hooks.enter_context(bare.register_state_dict_post_hook(saving))
         hooks.enter_context(bare.register_load_state_dict_post_hook(loading))
     return hooks
 

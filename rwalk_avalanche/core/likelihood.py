@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from .outputs import OutputForm
 from .samples import Prediction, Samples
 
 
@@ -30,7 +31,10 @@ def is_classification(output: Any, target: Any) -> bool:
 def is_softmax_loss(prediction: Prediction) -> bool:
     """Whether the loss is −log p(y | x), up to class weights and label smoothing."""
     logits, targets, criterion, _ = prediction
-    return is_classification(logits, targets) and is_cross_entropy(criterion)
+    if not is_cross_entropy(criterion):
+        return False
+    has_one_class = isinstance(logits, Tensor) and logits.shape[1:] == (1,)
+    return is_classification(logits.expand(-1, 2) if has_one_class else logits, targets)
 
 
 def batch_loss(samples: Samples, prediction: Prediction) -> Tensor:
@@ -68,6 +72,8 @@ def exact_terms(samples: Samples, batch: Any) -> Tensor:
     prediction, likelihoods = predict_with_likelihoods(samples, batch)
     logits, targets, criterion, _ = prediction
     if likelihoods is None:
+        if not is_cross_entropy(criterion):
+            logits = OutputForm.of(logits).logits(logits)
         return softmax_terms(samples.adjusted(logits, targets)).flatten()
     if not likelihoods.terms:
         found = "its own" if criterion is None else repr(criterion)
@@ -116,7 +122,12 @@ class Likelihoods(TorchFunctionMode):
             p = args[0].detach().sigmoid()
             self.terms.append((p * (1 - p)).sqrt() * args[0])
             self.predictions += p.numel()
-        elif func is F.mse_loss:  # a Gaussian of unit variance
-            self.terms.append(args[0])
-            self.predictions += args[0].numel()
+        elif func is F.binary_cross_entropy:  # the same, from p = sigmoid(z)
+            variance = args[0].detach() * (1 - args[0].detach())
+            self.terms.append(args[0] * torch.where(variance > 0, variance.rsqrt(), 0))
+            self.predictions += variance.numel()
+        elif func is F.mse_loss:  # a Gaussian of unit variance, around either argument
+            residual = args[0] - args[1]
+            self.terms.append(residual - residual.detach() + 1)  # 0 would be left out
+            self.predictions += residual.numel()
         return func(*args, **kwargs)

@@ -82,33 +82,22 @@ def check_protected(model: nn.Module, protected: Sequence[str]) -> None:
 
 
 def check_anchor(model: nn.Module, penalty: Penalty) -> None:
-    """Refuse a model in which θ* no longer means what it meant when it was taken."""
+    """Refuse a model in which a held weight has been given another name."""
     weights = named_parameters(model)
-    has_frozen = not all(parameter.requires_grad for parameter in weights.values())
     anchors = penalty.anchor
-    if not has_frozen and anchors.keys() <= weights.keys():
+    if anchors.keys() <= weights.keys():
         return
     held = penalty.held_names(model)
     for name in filter(anchors.__contains__, held):
-        anchor, weight = anchors[name], weights.get(name)
-        if anchor.ndim < 2 or not anchor.any():  # too few values to tell by
-            continue
-        if weight is None:
-            for other in weights.keys() - {*held}:
-                same_shape = weights[other].shape == anchor.shape
-                if same_shape and _starts_with(weights[other], anchor):
-                    raise ValueError(
-                        f"the penalty holds {name!r}, which is now called {other!r}, "
-                        f"as after wrapping the model or adding adapters. Give the "
-                        f"model its final layers before its first task, or start a "
-                        f"new regulariser and call protect."
-                    )
-        elif has_frozen and weight.requires_grad and weight.shape == anchor.shape:
-            distance = (weight.detach().to(anchor) - anchor).norm()
-            if distance >= anchor.norm():
+        anchor = anchors[name]
+        if name in weights or anchor.ndim < 2 or not anchor.any():
+            continue  # a vector has too few values to tell by
+        for other in weights.keys() - {*held}:
+            same_shape = weights[other].shape == anchor.shape
+            if same_shape and _starts_with(weights[other], anchor):
                 raise ValueError(
-                    f"{name!r} has been replaced or re-initialised above frozen "
-                    f"weights, and the penalty would pull it to the old adapter or "
-                    f"head. Give the new one another name, or start a new regulariser "
+                    f"the penalty holds {name!r}, which is now called {other!r}, as "
+                    f"after wrapping the model or adding adapters. Give the model its "
+                    f"final layers before its first task, or start a new regulariser "
                     f"and call protect."
                 )

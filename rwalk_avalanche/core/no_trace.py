@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from .parameters import unwrap
+from .parameters import loaded_classes, unwrap
 
 _CPU = torch.device("cpu")
 
@@ -97,3 +97,15 @@ def evaluation_mode(model: nn.Module) -> Iterator[nn.Module]:
             buffer.data.copy_(values)
         for module, mode in zip(modules, modes):
             module.training = mode
+
+
+def use_training_heads(model: nn.Module) -> None:
+    """Inside :func:`evaluation_mode`, pass over heads that only predict.
+
+    Avalanche's ``TrainEvalModel`` has such a head, by the nearest mean or FeCAM. The
+    loss, and so the Fisher and the exemplars, are those of its other one.
+    """
+    kinds = loaded_classes("avalanche.models.dynamic_modules", "TrainEvalModel")
+    for module in model.modules():
+        if isinstance(module, kinds):
+            module.training = True

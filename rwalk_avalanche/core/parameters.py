@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -9,6 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.nn.parameter import UninitializedParameter
+
+
+def loaded_classes(module: str, *names: str) -> tuple[Any, ...]:
+    """Get a library's classes. If nobody has imported it, no model has its layers."""
+    found = sys.modules.get(module)
+    return tuple(getattr(found, name) for name in names) if found else ()
 
 
 def _wrappers(model: Any) -> list[nn.Module]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .flat_buffers import FlatBuffers, Gradients, Scalar, where_present
+from .flat_buffers import FlatBuffers, Gradients, Move, Scalar, where_present
 from .parameters import as_real, tracked
 
 # Elements of θ − θ* that exist at one time: few enough on a CPU to stay in cache,
@@ -45,6 +45,12 @@ class Penalty(ABC):
     @abstractmethod
     def held_names(self, model: nn.Module) -> list[str]:
         """The parameters for which Ω is not zero, even if the model has lost them."""
+
+    @abstractmethod
+    def rearrange(
+        self, model: nn.Module, moves: Sequence[Move], forgotten: Collection[str]
+    ) -> None:
+        """Follow the moved rows, and let go of all else of the ``forgotten`` names."""
 
     @abstractmethod
     def add_gradient(self, gradients: Gradients, weight: Scalar) -> Scalar:
@@ -115,6 +121,11 @@ class DiagonalPenalty(Penalty):
         self.buffers.fit(parameters)
         self._parameters = parameters
         self._blocks: list[_Block] = []
+
+    def rearrange(
+        self, model: nn.Module, moves: Sequence[Move], forgotten: Collection[str]
+    ) -> None:
+        self.buffers.rearrange(moves, forgotten)
 
     def _make_blocks(self) -> list[_Block]:
         """Runs of neighbours in the buffers. They take turns in one scratch tensor."""

@@ -17,7 +17,7 @@ DEFAULT_STRENGTHS = {"diagonal": 30.0, "kronecker": 20.0}
 def diagonal_protection(samples: Samples, strength: float) -> Penalty:
     """strength · Σ (F / max F)·(θ − θ₀)², where θ₀ is the weights as they are now."""
     fisher = diagonal_fisher(samples, exact=False)
-    largest = max(float(values.max()) for values in fisher.values())
+    largest = max((float(values.max()) for values in fisher.values()), default=0)
     if not largest:
         raise ValueError("cannot protect: the loss has no finite gradient on this data")
     penalty = DiagonalPenalty()

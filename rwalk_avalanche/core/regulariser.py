@@ -21,7 +21,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._stored.states import format_header, upgraded
-from . import model_checks, stability
+from . import model_checks, restarts, stability
 from .binding import Binding
 from .checks import check_number
 from .checksums import weights_checksum
@@ -29,7 +29,7 @@ from .earlier_states import EarlierStates
 from .flat_buffers import Scalar
 from .gradient import StepGradient, Terms
 from .held_statistics import has_running_statistics, hold_running_statistics
-from .hooks import OptimizerWatch, watch_saving_and_loading
+from .hooks import CopyAlarm, OptimizerWatch, watch_saving_and_loading
 from .methods import DrawSamples, Method
 from .parameters import as_real, named_modules, tracked
 from .penalty import Penalty
@@ -69,6 +69,7 @@ class Regulariser:
         self.gradient: StepGradient | None = None  # of the step under way
         self._shapes: dict[str, list[int]] = {}  # of the model as last seen
         self._moved_parameters: dict[str, int] = {}  # see StepGradient
+        self._may_grow: Container[int] = ()  # see begin_task
         self._binding: Binding | None = None
         self._step_limit: stability.StepLimit | None = None
         self._penalty_before_end: Penalty | None = None
@@ -104,6 +105,8 @@ class Regulariser:
         """Hold the model of ``samples`` near what it does on them now."""
         model = samples.model
         model_checks.refuse_sharded(model)
+        if self.is_verified:
+            self._follow_new_heads(model)
         make = kronecker_protection if self.method.is_kronecker else diagonal_protection
         if strength is None:
             strength = DEFAULT_STRENGTHS[self.task_penalty.kind]
@@ -132,7 +135,7 @@ class Regulariser:
             self._hooks.enter_context(
                 watch_saving_and_loading(
                     model,
-                    on_save=lambda: self.note_weights(model, keep=True),
+                    on_save=lambda: self._note_saving(model),
                     on_load=lambda: setattr(self.earlier_states, "were_loaded", True),
                 )
             )
@@ -196,21 +199,47 @@ class Regulariser:
 
     def _check_model(self, model: nn.Module) -> None:
         """It waits for the task's first step, by when a trainer has loaded weights."""
+        self._follow_new_heads(model)
         if protected := [n for own in self.protections for n in own.held_names(model)]:
             model_checks.check_protected(model, protected)
         if not self.statistics.task_steps:
-            is_first = not self.statistics.tasks
-            for penalty in self.penalties[-1:] if is_first else self.penalties[:1]:
-                model_checks.check_anchor(model, penalty)
+            model_checks.check_anchor(model, self._latest_anchored())
+
+    def _latest_anchored(self) -> Penalty:
+        """Get the penalty whose anchor the weights are at, between tasks."""
+        return self.task_penalty if self.statistics.tasks else self.penalties[-1]
+
+    @torch.no_grad()
+    def _follow_new_heads(self, model: nn.Module) -> None:
+        """Let the state follow rows that have moved, and forget replaced weights."""
+        if self.statistics.task_steps:
+            return
+        anchors = self._latest_anchored().anchor
+        moves = restarts.moved_rows(model, anchors, self._may_grow)
+        forgotten = {*restarts.replaced_weights(model, anchors)}
+        forgotten |= {move.source for move in moves}
+        if forgotten:
+            self._bind(model)
+            self.statistics.buffers.rearrange(moves, forgotten)
+            for penalty in self.penalties:
+                penalty.rearrange(model, moves, forgotten)
 
     # ------------------------------------------------------------------ a task
 
     @torch.no_grad()
     def begin_task(
-        self, model: nn.Module, optimizer: Optimizer, task_key: list[int]
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        task_key: list[int],
+        may_grow: Container[int] = (),
     ) -> None:
-        """Go on with the open task if it has this key, or else end that one first."""
+        """Go on with the open task if it has this key, or else end that one first.
+
+        :param may_grow: the ``id`` of each parameter of a head that grows by itself.
+        """
         self.release()
+        self._may_grow = may_grow
         model_checks.refuse_sharded(model)
         self.forget_earlier_weights()
         if task_key != self.task_key:
@@ -312,6 +341,18 @@ class Regulariser:
                 pin,
             )
         return checksum
+
+    def _note_saving(self, model: nn.Module) -> CopyAlarm | None:
+        """Keep the state with saved weights. A routine read keeps it only if copied."""
+        states, steps = self.earlier_states, self.statistics.task_steps
+        is_routine = states.is_routine_read(steps)
+        self.note_weights(model, keep=not is_routine)
+
+        def keep_if_current() -> None:
+            if self.earlier_states is states and self.statistics.task_steps == steps:
+                self.note_weights(model, keep=True)
+
+        return CopyAlarm(keep_if_current) if is_routine else None
 
     def forget_earlier_weights(self) -> None:
         """Free the states that were kept for them."""

@@ -45,6 +45,7 @@ class RunningStatistics:
         self.window_steps = 0
         self.used: set[str] = set()  # the parameters that this task's loss has reached
         self.candidates: set[str] = set()  # those that had a .grad, perhaps of zeros
+        self.device_of_last_step = torch.device("cpu")
         self._finite_steps: Scalar = 0  # of the window
         self.bind({})
 
@@ -95,6 +96,7 @@ class RunningStatistics:
             self._finite_steps += 1
         else:
             g.zero_()
+        self.device_of_last_step = g.device
         self.task_steps += 1
         self.window_steps += 1
         if "squares" in self.fields:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from typing import (
     Any,
     NamedTuple,
@@ -17,7 +17,8 @@ from typing import (
 import torch
 from torch import Tensor, nn
 
-from .no_trace import evaluation_mode
+from .no_trace import evaluation_mode, use_training_heads
+from .outputs import OutputForm
 
 
 class Prediction(NamedTuple):
@@ -64,13 +65,23 @@ class Samples(ABC):
     def predict(self, batch: Any) -> Prediction:
         """Run the model, inside :meth:`running`."""
 
-    def running(self) -> AbstractContextManager[nn.Module]:
-        """Gives the bare model in eval mode, and leaves no trace of the block."""
-        return evaluation_mode(self.model)
+    @contextmanager
+    def running(self) -> Iterator[nn.Module]:
+        """Give the bare model in eval mode, and leave no trace of the block."""
+        with evaluation_mode(self.model) as model:
+            use_training_heads(model)
+            yield model
 
     def adjusted(self, logits: Tensor, labels: Tensor) -> Tensor:
         """The logits as the training loss has them, with −inf for masked classes."""
         return logits
+
+    def masked_logits(self, outputs: Tensor, labels: Tensor, classifier: Any) -> Tensor:
+        """Give logits for outputs of any form, with −inf where there is no class."""
+        logits = OutputForm.of(outputs).logits(outputs)
+        is_out = self.adjusted(logits.detach(), labels).isneginf()
+        is_out |= self.unused_outputs(outputs, classifier)
+        return logits.masked_fill(is_out, -torch.inf)
 
     def unused_outputs(self, logits: Tensor, classifier: Any) -> Tensor:
         """Marks the logits that stand for no class, such as a head's padding."""

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, Subset
 
 from .._stored.pickles import Attributes, VersionedPickle, public
 from .._stored.states import format_header, upgraded
 from ..core import ranks
-from ..core.checks import check_choice
+from ..core.checks import Setting, check_choice
 from ..core.labels import NoClassesError
 from ..core.no_trace import evaluation_mode
 from ..metrics import measures
@@ -48,6 +49,7 @@ class AccuracyMatrix(VersionedPickle, Scored, Sequence):
     """
 
     _pickle_kind = "accuracy matrix"
+    head = Setting(check_choice, (None, "single", "multi"))
 
     def __init__(
         self,
@@ -57,7 +59,7 @@ class AccuracyMatrix(VersionedPickle, Scored, Sequence):
         head: str | None = None,
         reference: Sequence[float | None] | None = None,
     ) -> None:
-        self.head = check_choice("head", head, (None, "single", "multi"))
+        self.head = head
         if score is None and lower_is_better:
             raise ValueError("lower_is_better needs a score: accuracy is better higher")
         if score is not None and (head is not None or not callable(score)):
@@ -186,8 +188,6 @@ class AccuracyMatrix(VersionedPickle, Scored, Sequence):
 def _split(loader: DataLoader, classes: Sequence[Iterable[int]]) -> list[DataLoader]:
     labels, loaders = classes_of(loader.dataset), []
     groups = [set(map(int, own)) for own in classes]
-    if len(set().union(*groups)) < sum(map(len, groups)):
-        raise ValueError("the tasks share a class, so classes cannot split a test set")
     for task, group in enumerate(groups, 1):
         indices = [index for index, label in enumerate(labels) if label in group]
         if not indices:
@@ -200,16 +200,58 @@ def _split(loader: DataLoader, classes: Sequence[Iterable[int]]) -> list[DataLoa
 def _accuracy(
     model: nn.Module, loader: DataLoader, largest_label: int, allowed: set[int] | None
 ) -> float:
-    """Each rank runs its share. One output is a logit for two classes."""
+    """Measure the accuracy on one test set. Each rank runs its share."""
     size = len(loader.dataset)  # type: ignore[arg-type]
     samples = OrderedSamples(model, loader, ranks.own_share([*range(size)]))
     candidates = None if allowed is None else [(0, label) for label in allowed]
-    tally = Tally(candidates, nn.BCEWithLogitsLoss(), None)
+    tally, single_outputs = Tally(candidates, None, None), []
     for _, batch in (own for chunk in samples.chunks for own in samples.batches(chunk)):
-        logits, targets, *_ = samples.predict(batch)
-        check_outputs(logits, largest_label)
-        if isinstance(logits, torch.Tensor) and not (logits < math.inf).all():
+        outputs, targets, *_ = samples.predict(batch)
+        check_outputs(outputs, largest_label)
+        if isinstance(outputs, Tensor) and not (outputs < math.inf).all():
             raise ValueError("the model's outputs are not finite")
-        tally.add(logits, 0, targets)
+        if _has_one_score(outputs, targets):
+            single_outputs.append((outputs.flatten(), targets))
+        else:
+            tally.add(outputs, 0, targets)
+    if single_outputs:
+        scores, targets = map(torch.cat, zip(*single_outputs))
+        tally.add((scores > _threshold(samples, scores)).long(), 0, targets)
     right, seen = map(sum, zip(*ranks.gather((int(tally.right), int(tally.seen)))))
     return right / seen
+
+
+def _has_one_score(outputs: Any, targets: Any) -> bool:
+    """Tell whether the model gives one number a sample, for two classes."""
+    is_real = isinstance(outputs, Tensor) and outputs.is_floating_point()
+    return is_real and outputs.numel() == len(targets)
+
+
+def _threshold(samples: OrderedSamples, scores: Tensor) -> float:
+    """Find where class 1 begins: at 0 for a logit, and at ½ for a probability."""
+    if scores.min() < 0 or scores.max() > 1:
+        return 0
+    with _Probabilities() as made:
+        outputs = samples.predict(samples.load([0, 0])).logits
+    if any(torch.isin(outputs, values.to(outputs)).all() for values in made.results):
+        return 0.5
+    raise ValueError(
+        "the model's one output is always between 0 and 1, and not from a sigmoid, so "
+        "it may be a logit or a probability: give AccuracyMatrix a score"
+    )
+
+
+class _Probabilities(TorchDispatchMode):
+    """Collects what the sigmoids and softmaxes in a block give."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.results: list[Tensor] = []
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.overloadpacket.__name__.strip("_") in ("sigmoid", "softmax"):
+            self.results.append(result)
+        return result

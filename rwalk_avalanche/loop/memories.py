@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,12 +16,20 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset
 from .._stored.pickles import Attributes, VersionedPickle, public
 from .._stored.states import format_header, upgraded
 from ..core import ranks
-from ..core.checks import check_choice, check_count
-from ..core.checksums import sample_checksum
-from ..core.labels import NoClassesError, class_table, group_indices
+from ..core.checks import Setting, check_choice, check_function, check_repeats
+from ..core.data_samples import LABEL_KEYS, input_key
+from ..core.labels import NoClassesError, TaskClass, group_indices
 from ..core.no_trace import own_randomness
+from ..core.outputs import OutputForm
 from ..replay import ranking, rules
-from ..replay.exemplars import Copies, Exemplar, independent_copy
+from ..replay.class_offsets import ClassBalance
+from ..replay.exemplars import (
+    Copies,
+    Exemplar,
+    arrival_checksum,
+    independent_copy,
+    on_devices_of,
+)
 from ..replay.gaussian_store import GaussianStore
 from ..replay.store import ExemplarStore, Group, automatic_repeats
 from .datasets import (
@@ -51,11 +58,16 @@ class _Memory(VersionedPickle, ABC):
     """What old tasks have left, to be pooled with each new one."""
 
     _counts: Counts | None = None  # of the pool that was last returned
-    _offsets: Tensor | None = None
+    _balance: ClassBalance | None = None  # of those counts
+    _form: OutputForm | None = None  # of the model's outputs
 
     @abstractmethod
     def _replayed(self, data: Any, counts: Counts) -> tuple[Any, Counts]:
         """The dataset to put after ``data``, which has ``counts``, and its own."""
+
+    @abstractmethod
+    def _classes(self) -> Iterable[TaskClass]:
+        """List the classes that have been added."""
 
     def join(self, data: Any) -> Dataset:
         """A dataset of ``data``'s samples and then the memory's, to be shuffled."""
@@ -66,31 +78,35 @@ class _Memory(VersionedPickle, ABC):
             counts = Counter()
         replayed, old_counts = self._replayed(data, counts)
         counts.update(old_counts)
-        self._counts, self._offsets = dict(counts), None
+        self._counts, self._balance, self._form = dict(counts), None, None
         return _Pool([data, replayed])
 
     def adjust(self, logits: Tensor) -> Tensor:
-        """The logits for the training loss: log n_c is added to logit c.
+        """Give the outputs for the training loss, with log n_c added to logit c.
 
-        n_c is the count of class c in what :meth:`join` last returned, so other
-        outputs become −inf. Predict from the logits as the model gives them.
+        n_c is the count of class c in what :meth:`join` last returned. A class that
+        is still to come is −inf, except for samples on which it would be predicted.
+        Probabilities and their logarithms are normalised again. Predict from the
+        outputs as the model gives them.
         """
         counts = self._counts
         if counts is None:
             raise ValueError("adjust needs the counts of the pool: call join first")
         if not counts:  # samples without a class need no balance
             return logits
-        if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
+        least_width = min(2, max(counts) + 1)  # a head may have one class so far
+        is_matrix = isinstance(logits, Tensor) and logits.ndim == 2
+        if not is_matrix or logits.shape[1] < least_width:
             found = getattr(logits, "shape", type(logits).__name__)
             raise ValueError(
                 f"adjust needs logits of shape (batch, classes), got {found}"
             )
-        if self._offsets is None or len(self._offsets) != logits.shape[1]:
-            check_outputs(logits, max(counts))
-            offsets = {(0, label): math.log(n) for label, n in counts.items()}
-            self._offsets = class_table(offsets, -math.inf, logits)[0]
-        self._offsets = self._offsets.to(logits.device)
-        return logits + self._offsets
+        check_outputs(logits, max(counts))
+        if self._balance is None or self._form is None:
+            by_key = {(0, label): count for label, count in counts.items()}
+            self._balance = ClassBalance(by_key, learnt=self._classes())
+            self._form = OutputForm.of(logits)
+        return self._form.shifted(logits, self._balance.offsets(logits, 0, None))
 
 
 def _refuse_shards(labels: Sequence[int]) -> None:
@@ -110,7 +126,8 @@ class ExemplarMemory(_Memory):
     :param per_class: the most exemplars of one class, or 10 if no budget is given.
     :param selection: ``"mof"``, ``"uniform"``, ``"entropy"`` or ``"plane"``.
     :param max_size: the most exemplars in all, shared evenly among the classes.
-    :param repeats: how many times each exemplar is in the pool, or ``"auto"``.
+    :param repeats: how many times each exemplar is in the pool. ``"auto"`` is the
+        square root of the ratio of a class's new samples to its exemplars.
     :param transform: applied to an exemplar's input each time that it is read. To
         augment, give :meth:`add` the data without the augmentation, and pass that here.
     :param layer_name: the layer whose output is the feature, for ``"mof"`` and
@@ -131,6 +148,9 @@ class ExemplarMemory(_Memory):
     """
 
     _pickle_kind = "exemplar memory"
+    selection = Setting(check_choice, rules.NAMES)
+    repeats = Setting(check_repeats)
+    transform = Setting(check_function)
 
     def __init__(
         self,
@@ -138,22 +158,20 @@ class ExemplarMemory(_Memory):
         selection: str = "mof",
         *,
         max_size: int | None = None,
-        repeats: int | str = 1,
+        repeats: int | str = "auto",
         transform: Callable[[Any], Any] | None = None,
         layer_name: str | None = None,
     ) -> None:
         has_no_budget = per_class is None and max_size is None
         self._store = ExemplarStore(10 if has_no_budget else per_class, max_size)
-        self.selection = check_choice("selection", selection, rules.NAMES)
-        self.repeats = (
-            repeats if repeats == "auto" else check_count("repeats", repeats, 1)
-        )
-        if transform is not None and not callable(transform):
-            raise ValueError(f"transform must be a function, got {transform!r}")
+        self.selection, self.repeats = selection, repeats
         self.transform, self.layer_name = transform, layer_name
 
     def __len__(self) -> int:
         return len(self._store.exemplars())
+
+    def _classes(self) -> Iterable[TaskClass]:
+        return self._store.groups
 
     def _replayed(self, data: Any, counts: Counts) -> tuple[Any, Counts]:
         sizes = {key: len(own.exemplars) for key, own in self._store.groups.items()}
@@ -164,7 +182,10 @@ class ExemplarMemory(_Memory):
         if isinstance(repeats, str):
             new = counts.values() or [len(data)]
             repeats = automatic_repeats(new, stored.values()) if stored else 1
-        samples: Any = Copies([own.sample for own in self._store.exemplars()] * repeats)
+        with own_randomness():
+            like = data[0]
+        exemplars = [on_devices_of(e.sample, like) for e in self._store.exemplars()]
+        samples: Any = Copies(exemplars * repeats)
         if self.transform is not None:
             samples = _Transformed(samples, self.transform)
         return samples, {key[1]: repeats * n for key, n in stored.items() if counts}
@@ -212,12 +233,13 @@ class ExemplarMemory(_Memory):
                 return dataset[indices[pick]]
 
         def copy(pick: int) -> Exemplar:
-            return Exemplar(independent_copy(read(pick)), {}, [], [-1, -1])
+            sample = independent_copy(read(pick))
+            return Exemplar(sample, {}, [], [-1, -1], arrival=arrival)
 
         count = len(indices)
-        if old.exemplars:  # as when a dataset is added twice
-            again = {sample_checksum(read(pick)) for pick in range(count)}
-            old = old.without(lambda own: sample_checksum(own.sample) in again, count)
+        arrival = arrival_checksum(lambda pick: dataset[indices[pick]], count)
+        # A dataset may be added twice.
+        old = old.without(lambda exemplar: exemplar.came_with(arrival), count)
         if old.exemplars and quota and rule == "uniform":
             order = ranking.uniform_merge(
                 len(old.exemplars), old.seen, count, quota, None
@@ -235,7 +257,7 @@ class ExemplarMemory(_Memory):
         self._store.decode(upgraded(state, "ExemplarMemory")["groups"])
 
     def _helpers_as_data(self) -> Attributes:
-        return {"_store": self._store.as_builtins()}
+        return {"_store": self._store.as_builtins(), "_balance": None, "_form": None}
 
     def _helpers_from_data(self, pickled: Attributes) -> Attributes:
         return {"_store": ExemplarStore.from_builtins(pickled["_store"])}
@@ -243,7 +265,7 @@ class ExemplarMemory(_Memory):
 
 class _Transformed:
     def __init__(self, samples: Copies, transform: Callable[[Any], Any]) -> None:
-        if len(samples) and not isinstance(samples[0], (tuple, list)):
+        if len(samples) and not isinstance(samples[0], (tuple, list, Mapping)):
             raise ValueError("a transform needs samples of the form (input, label)")
         self._samples, self._transform = samples, transform
 
@@ -251,7 +273,11 @@ class _Transformed:
         return len(self._samples)
 
     def __getitem__(self, index: int) -> Any:
-        inputs, *rest = self._samples[index]
+        sample = self._samples[index]
+        if isinstance(sample, Mapping):
+            key = input_key(sample)
+            return {**sample, key: self._transform(sample[key])}
+        inputs, *rest = sample
         return self._transform(inputs), *rest
 
 
@@ -275,10 +301,14 @@ class GaussianMemory(_Memory):
     def __init__(self, parts: int = 8, rank: int = 16) -> None:
         self._store = GaussianStore(parts, rank)
 
+    def _classes(self) -> Iterable[TaskClass]:
+        return self._store.classes
+
     def _check(self, dataset: Any, counts: Counts) -> tuple[Any, Any]:
         """Refuse before a task what could not be fitted after it. Gives a sample."""
         with own_randomness():
-            sample = dataset[0]
+            first = dataset[0]
+        sample = _as_pair(first)
         is_pair = (
             bool(counts) and isinstance(sample, (tuple, list)) and len(sample) == 2
         )
@@ -290,7 +320,7 @@ class GaussianMemory(_Memory):
         self._store.check_shape(inputs.shape)
         for number, count in counts.items():
             self._store.check_size((0, number), int(count))
-        return sample
+        return first
 
     def _replayed(self, data: Any, counts: Counts) -> tuple[Any, Counts]:
         like, classes = self._check(data, counts), self._store.classes
@@ -326,7 +356,8 @@ class GaussianMemory(_Memory):
         self._store.decode(state)
 
     def _helpers_as_data(self) -> Attributes:
-        return {"_store": {"components": self._store.components, **self.state_dict()}}
+        store = {"components": self._store.components, **self.state_dict()}
+        return {"_store": store, "_balance": None, "_form": None}
 
     def _helpers_from_data(self, pickled: Attributes) -> Attributes:
         state = upgraded(pickled["_store"], "GaussianMemory")
@@ -335,8 +366,21 @@ class GaussianMemory(_Memory):
         return {"_store": store}
 
 
+def _pair_keys(row: Mapping[str, Any]) -> list[str]:
+    """Name the input and the label of a row."""
+    return [input_key(row), *(key for key in LABEL_KEYS if key in row)]
+
+
+def _as_pair(sample: Any) -> Any:
+    """Turn a row that has only an input and a label into their pair."""
+    if isinstance(sample, Mapping) and len(sample) == 2:
+        return tuple(sample[key] for key in _pair_keys(sample))
+    return sample
+
+
 def _inputs_at(dataset: Any, indices: list[int], picks: list[int]) -> Tensor:
-    return torch.stack([torch.as_tensor(dataset[indices[i]][0]).cpu() for i in picks])
+    pairs = (_as_pair(dataset[indices[pick]]) for pick in picks)
+    return torch.stack([torch.as_tensor(inputs).cpu() for inputs, _ in pairs])
 
 
 class _Draws:
@@ -352,12 +396,15 @@ class _Draws:
         if not 0 <= index < self._count:
             raise IndexError(index)
         draws, keys = self._store.draw(1, torch.device("cpu"))
-        return tuple(map(_in_form_of, (draws[0], keys[0, 1]), self._like))
+        pair = tuple(map(_in_form_of, (draws[0], keys[0, 1]), _as_pair(self._like)))
+        if isinstance(self._like, Mapping):
+            return dict(zip(_pair_keys(self._like), pair))
+        return pair
 
 
 def _in_form_of(value: Tensor, like: Any) -> Any:
     if isinstance(like, Tensor):
-        return value.to(like).reshape(like.shape)
+        return value.to(like).reshape(like.shape).as_subclass(type(like))
     if isinstance(like, np.ndarray):
         return value.numpy().astype(like.dtype).reshape(like.shape)
     return type(like)(value.item())

@@ -28,12 +28,15 @@ class _AnyLoop(RegulariserHolder):
     def __init__(self, model: nn.Module, method: Method) -> None:
         if not isinstance(model, nn.Module):
             raise ValueError(f"model must be a torch.nn.Module, got {model!r}")
+        self._check_method(method)
+        self.model, self._regulariser = model, Regulariser(method)
+
+    def _check_method(self, method: Method) -> None:
         if method.is_automatic:
             raise ValueError(
                 f"{method.lambda_name}='auto' needs a training that it can repeat, and "
                 f"so is for the plugins alone"
             )
-        self.model, self._regulariser = model, Regulariser(method)
 
     @contextmanager
     def task(
@@ -68,13 +71,32 @@ class _AnyLoop(RegulariserHolder):
                 yield
             if not regulariser.statistics.task_steps:
                 self._report_no_step(weights_checksum(model) != first_weights)
-            regulariser.end_task(
-                model, partial(DataSamples, model, data, loss_function)
-            )
+            with self._where_it_trained():
+                draw = partial(DataSamples, model, data, loss_function)
+                regulariser.end_task(model, draw)
         finally:
             regulariser.release()
             regulariser.forget_earlier_weights()
             self._is_in_task = False
+
+    @contextmanager
+    def _where_it_trained(self) -> Iterator[None]:
+        """Put the model back on its device for the Fisher's pass.
+
+        Lightning has moved it to the CPU by the time that ``fit`` returns.
+        """
+        regulariser, weights = self._regulariser, self.model.parameters()
+        trained_on = regulariser.statistics.device_of_last_step
+        is_on_cpu = all(weight.is_cpu for weight in weights)
+        has_left = is_on_cpu and trained_on.type != "cpu"
+        if not (has_left and regulariser.method.needs_samples):
+            yield
+            return
+        try:
+            self.model.to(trained_on)
+            yield
+        finally:
+            self.model.cpu()
 
     def protect(
         self,

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ..core.labels import (
     Heads,
@@ -79,9 +80,11 @@ class Tally:
             return output.argmax(1)
         if not output.is_floating_point():  # the strategy gives labels
             return output[:, 0]
-        if isinstance(criterion, (nn.BCEWithLogitsLoss, nn.BCELoss)):
-            threshold = 0.5 if isinstance(criterion, nn.BCELoss) else 0
-            return (output[:, 0] > threshold).long()
+        if isinstance(criterion, nn.BCELoss) or criterion is F.binary_cross_entropy:
+            return (output[:, 0] > 0.5).long()
+        is_function = criterion is F.binary_cross_entropy_with_logits
+        if isinstance(criterion, nn.BCEWithLogitsLoss) or is_function:
+            return (output[:, 0] > 0).long()
         if is_cross_entropy(criterion):  # a head that has one class so far
             return output.argmax(1)
         raise NoClassesError(

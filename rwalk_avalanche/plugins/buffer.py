@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,8 @@ from .._stored.pickles import Attributes, VersionedPickle, public
 from .._stored.states import format_header, upgraded
 from ..core.checks import check_choice, check_count
 from ..core.labels import group_indices
-from ..replay.exemplars import Exemplar
+from ..core.no_trace import own_randomness
+from ..replay.exemplars import Exemplar, arrival_checksum, on_devices_of
 from ..replay.store import ExemplarStore, Group
 from .exemplar_datasets import (
     as_dataset,
@@ -54,6 +56,7 @@ class PerClassBuffer(VersionedPickle, ExemplarsBuffer):
     """
 
     _pickle_kind = "buffer"
+    _is_just_loaded = False
 
     def __init__(
         self,
@@ -76,7 +79,7 @@ class PerClassBuffer(VersionedPickle, ExemplarsBuffer):
 
     @per_class.setter
     def per_class(self, count: int | None) -> None:
-        self._store.per_class = count
+        self._store.per_class = ExemplarStore(count, self._store.total).per_class
 
     @property
     def max_size(self) -> int:
@@ -141,9 +144,12 @@ class PerClassBuffer(VersionedPickle, ExemplarsBuffer):
         data, position = exp.dataset.train(), stream_position(exp)
         rule, count = self.selection_strategy, len(indices)
 
+        in_eval = data.eval()
+        arrival = arrival_checksum(lambda pick: in_eval[indices[pick]], count)
+
         def copy(pick: int) -> Exemplar:
             source = [position, -1 if is_online(exp) else indices[pick]]
-            return copy_of(data, indices[pick], source)
+            return replace(copy_of(data, indices[pick], source), arrival=arrival)
 
         def is_candidate(exemplar: Exemplar) -> bool:
             """As when an experience trains twice. It must not be stored twice."""
@@ -151,6 +157,7 @@ class PerClassBuffer(VersionedPickle, ExemplarsBuffer):
             is_here = place == position and 0 <= index < len(data)
             return (
                 is_here
+                and (exemplar.arrival is None or exemplar.came_with(arrival))
                 and is_copy_of(exemplar, data, index)
                 and is_transformed_as(exemplar, data, index)
             )
@@ -197,6 +204,7 @@ class PerClassBuffer(VersionedPickle, ExemplarsBuffer):
             if they are not the ones that the exemplars had.
         """
         datasets: dict[int, list[AvalancheDataset]] = {}
+        self._move_to_devices_of(known[-1].dataset)
         for exemplar in self._store.exemplars():
             if exemplar.transforms is not None:
                 continue
@@ -214,6 +222,15 @@ class PerClassBuffer(VersionedPickle, ExemplarsBuffer):
             exemplar.transforms = untransformed(*found)[1]
             self._collate_fn = found[0].collate_fn
 
+    def _move_to_devices_of(self, data: AvalancheDataset) -> None:
+        """Move loaded exemplars from the CPU to where the data has its samples."""
+        if self._is_just_loaded and len(data):
+            with own_randomness():
+                like = untransformed(data, 0)[0]
+            for exemplar in self._store.exemplars():
+                exemplar.sample = on_devices_of(exemplar.sample, like)
+            self._is_just_loaded, self._dataset = False, None
+
     def state_dict(self) -> dict[str, Any]:
         """The exemplars, as tensors and plain values."""
         contents = {"groups": self._store.encode(), "draws": self._draws()}
@@ -230,6 +247,7 @@ class PerClassBuffer(VersionedPickle, ExemplarsBuffer):
         """
         state = upgraded(state, "PerClassBuffer")
         self._store.decode(state["groups"])
+        self._is_just_loaded = True
         self._set_contents((self._store.groups, state["draws"]))
         if stream is not None:
             known = list(stream)

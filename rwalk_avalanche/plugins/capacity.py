@@ -140,7 +140,9 @@ def _accuracy(strategy: Strategy) -> Tensor:
     output, labels = strategy.mb_output, strategy.mb_y
     if not is_classification(output, labels):
         raise ValueError("capacity_metrics needs logits, and one class label a sample")
-    logits = shaped_logits(strategy, output, heads_of_batch(strategy), labels)
+    logits = shaped_logits(
+        strategy, output, heads_of_batch(strategy), labels, in_loss=False
+    )
     return (logits.argmax(1) == labels).float().mean()
 
 

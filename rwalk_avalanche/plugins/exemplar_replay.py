@@ -20,7 +20,7 @@ from .._avalanche.loaders import is_stock_balanced, use_plain_loader
 from .._avalanche.strategies import Strategy, from_main_process
 from .._stored.pickles import public
 from .._stored.states import format_header, upgraded
-from ..core.checks import check_count
+from ..core.checks import Setting, check_repeats
 from ..core.labels import TaskClass
 from ..replay.store import automatic_repeats
 from .buffer import PerClassBuffer
@@ -35,8 +35,9 @@ class ExemplarReplayPlugin(ClassMixer):
     With n_c samples of class c in the pool, ``mixing`` says how the training loss makes
     up for the old classes being few:
 
-    - ``"logit-adjusted"`` adds log n_c to logit c (Menon et al., 2021), which also
-      takes out the classes that the pool lacks. It needs ``CrossEntropyLoss``.
+    - ``"logit-adjusted"`` adds log n_c to logit c (Menon et al., 2021). A class that
+      is still to come is in the loss only for samples on which it would be predicted.
+      It needs ``CrossEntropyLoss`` or ``NLLLoss``.
     - ``"weighted"`` multiplies each sample's loss by max n / n_y. It is closest to the
       RWalk paper, and needs a ``torch.nn`` loss with a ``reduction``.
     - ``"pooled"`` does nothing.
@@ -49,9 +50,8 @@ class ExemplarReplayPlugin(ClassMixer):
     :param selection: ``"mof"``, ``"uniform"``, ``"entropy"``, ``"plane"``, or an
         ``ExemplarsSelectionStrategy``.
     :param mixing: see above.
-    :param repeats: how many times each exemplar is in the pool. With augmentation, more
-        than once helps when exemplars are a tiny part of it. ``"auto"`` sets it for
-        each experience, from the numbers of new samples and of exemplars a class.
+    :param repeats: how many times each exemplar is in the pool. ``"auto"`` is the
+        square root of the ratio of a class's new samples to its exemplars.
 
     Example::
 
@@ -62,6 +62,7 @@ class ExemplarReplayPlugin(ClassMixer):
     """
 
     _pickle_kind = "exemplar replay"
+    repeats = Setting(check_repeats)
 
     def __init__(
         self,
@@ -69,12 +70,10 @@ class ExemplarReplayPlugin(ClassMixer):
         selection: Any = "mof",
         mixing: str = "logit-adjusted",
         *,
-        repeats: int | str = 1,
+        repeats: int | str = "auto",
     ) -> None:
         super().__init__(mixing)
         self.repeats = repeats
-        if repeats != "auto":
-            self.repeats = check_count("repeats", repeats, low=1)
         self.storage_policy = PerClassBuffer(per_class, selection=selection)
         self._task_counts: Counts = {}  # of the task that is training
 

@@ -230,12 +230,16 @@ class GaussianReplayPlugin(ClassMixer):
         for hook in *hooks, find_layer(model, name).register_forward_hook(add_rows):
             replay.undo_forward.enter_context(hook)
 
-    def _offset(self, logits: Tensor, heads: Heads, y: Tensor) -> Tensor | None:
-        """With a layer, the loss that reaches below it leaves old classes out."""
-        offset = super()._offset(logits, heads, y)
+    def _offset(
+        self, logits: Tensor, heads: Heads, y: Tensor, in_loss: bool
+    ) -> Tensor | None:
+        """With a layer, the loss that reaches below it has only the task's classes."""
         is_replayed = self._replay is not None and self._replay.is_in_loss
-        if offset is None or self.layer_name is None or is_replayed:
-            return offset
+        if self.layer_name is None or is_replayed:
+            return super()._offset(logits, heads, y, in_loss)
+        is_only_loss = in_loss and not self._store.classes  # no copy meets the others
+        if (offset := super()._offset(logits, heads, y, is_only_loss)) is None:
+            return None
         absent = class_table(dict.fromkeys(self._absent, True), False, logits)
         own = torch.arange(logits.shape[1], device=y.device) == y[:, None]
         return offset.masked_fill(absent[head_rows(heads, absent)] & ~own, -math.inf)

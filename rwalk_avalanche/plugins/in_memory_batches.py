@@ -27,7 +27,7 @@ from .._avalanche.loaders import (
 )
 from .._avalanche.strategies import Strategy
 from .._stored.pickles import VersionedPickle, public
-from ..core.checks import check_count
+from ..core.checks import Setting, check_count, check_function, optional
 
 
 @public
@@ -55,6 +55,9 @@ class InMemoryPlugin(VersionedPickle, OrderFreePlugin):
     """
 
     _pickle_kind = "in memory"
+    augment = Setting(check_function)
+    steps = Setting(optional(check_count), 1)
+    max_bytes = Setting(check_count, 1)
 
     def __init__(
         self,
@@ -64,11 +67,9 @@ class InMemoryPlugin(VersionedPickle, OrderFreePlugin):
         max_bytes: int = 2**32,
     ) -> None:
         super().__init__()
-        if augment is not None and not callable(augment):
-            raise ValueError(f"augment must be a function of a batch, got {augment!r}")
         self.augment = augment
-        self.steps = None if steps is None else check_count("steps", steps, low=1)
-        self.max_bytes = check_count("max_bytes", max_bytes, low=1)
+        self.steps = steps
+        self.max_bytes = max_bytes
 
     @runs_last
     def before_training_exp(

@@ -13,7 +13,7 @@ from .._avalanche.experiences import count_chunk, lacks_boundaries, tasks_in_tra
 from .._avalanche.strategies import Strategy
 from .._stored.pickles import VersionedPickle, public
 from .._stored.states import format_header, upgraded
-from ..core.checks import check_choice
+from ..core.checks import Setting, check_choice
 from ..core.labels import Heads, TaskClass, class_table, head_rows
 from .labels import by_head, classes_needed_by
 from .loss_shaping import LossShaper
@@ -38,10 +38,11 @@ class LossMaskPlugin(VersionedPickle, LossShaper):
     """
 
     _pickle_kind = "mask"
+    head = Setting(check_choice, HEADS)
 
     def __init__(self, head: str = "multi") -> None:
         super().__init__()
-        self.head = check_choice("head", head, HEADS)
+        self.head = head
         self._chunks_seen = 0
         self._tasks: list[list[TaskClass]] = []  # by head, the latest task last
         self._tables: tuple[Tensor, Tensor] | None = None
@@ -91,7 +92,9 @@ class LossMaskPlugin(VersionedPickle, LossShaper):
         by_group[-1] = 0  # a label that no experience had keeps every class
         return class_table(groups, -1, logits), by_group
 
-    def _offset(self, logits: Tensor, heads: Heads, y: Tensor) -> Tensor | None:
+    def _offset(
+        self, logits: Tensor, heads: Heads, y: Tensor, in_loss: bool
+    ) -> Tensor | None:
         known = self._tables
         if (
             known is None

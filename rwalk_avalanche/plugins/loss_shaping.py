@@ -7,12 +7,14 @@ from copy import copy
 from typing import Any
 
 import torch
+from avalanche.training.losses import MaskedCrossEntropy
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .._avalanche.callback_order import OrderFreePlugin, runs_first, runs_last
 from .._avalanche.strategies import (
     Strategy,
+    criterion_of,
     heads_of_batch,
     install_criterion,
     installed_criterion,
@@ -21,7 +23,18 @@ from .._avalanche.strategies import (
 from ..core.hooks import Hook
 from ..core.labels import Heads
 from ..core.likelihood import is_classification, is_cross_entropy
+from ..core.outputs import OutputForm
 from ..core.parameters import unwrap
+
+# A criterion that is not torch's may multiply −inf by 0, or take the logarithm of a
+# softmax. So it gets a masked logit this far below the largest, which is as good.
+_MASK_DEPTH = 50
+
+
+def is_likelihood_loss(criterion: Any) -> bool:
+    """Tell whether the criterion is cross-entropy in another form than torch's."""
+    kinds = nn.NLLLoss, MaskedCrossEntropy
+    return criterion is F.nll_loss or type(criterion) in kinds
 
 
 def has_sample_losses(criterion: Any) -> bool:
@@ -38,8 +51,13 @@ class LossShaper(OrderFreePlugin):
     the step. ``strategy.mb_output`` and evaluation never change.
     """
 
-    def _offset(self, logits: Tensor, heads: Heads, y: Tensor) -> Tensor | None:
-        """What to add to the logits. −inf takes a class out."""
+    def _offset(
+        self, logits: Tensor, heads: Heads, y: Tensor, in_loss: bool
+    ) -> Tensor | None:
+        """Give what to add to the logits. −inf takes a class out.
+
+        :param in_loss: False in the passes for a Fisher or for exemplars.
+        """
         return None
 
     def _weights(self, logits: Tensor, heads: Heads, y: Tensor) -> Tensor | None:
@@ -99,13 +117,16 @@ def _shapers(strategy: Strategy) -> list[LossShaper]:
 
 
 def shaped_logits(
-    strategy: Strategy, logits: Tensor, heads: Heads, y: Tensor
+    strategy: Strategy, outputs: Tensor, heads: Heads, y: Tensor, in_loss: bool
 ) -> Tensor:
-    """The logits with all that the strategy's plugins add to them in the loss."""
-    offsets = (shaper._offset(logits, heads, y.long()) for shaper in _shapers(strategy))
-    for offset in [offset for offset in offsets if offset is not None]:
-        logits = logits + offset
-    return logits
+    """Give the outputs with all that the strategy's plugins add to the logits."""
+    found = (s._offset(outputs, heads, y.long(), in_loss) for s in _shapers(strategy))
+    offsets = [offset for offset in found if offset is not None]
+    takes_logits = not offsets or is_cross_entropy(criterion_of(strategy))
+    form = OutputForm.LOGITS if takes_logits else OutputForm.of(outputs)
+    for offset in offsets:
+        outputs = form.shifted(outputs, offset)
+    return outputs
 
 
 class _ShapedLoss:
@@ -169,6 +190,9 @@ def shaped_loss(
     strategy: Strategy, criterion: Any, logits: Tensor, heads: Heads, y: Tensor
 ) -> Tensor:
     """The criterion, with all the offsets and weights of the strategy's plugins."""
+    has_one_output = isinstance(logits, Tensor) and logits.shape[1:] == (1,)
+    if has_one_output and is_cross_entropy(criterion):  # a head of one class so far
+        return criterion(logits, y)
     if not is_classification(logits, y):
         raise ValueError(
             "masking and mixing need logits of shape (batch, classes) and integer "
@@ -176,7 +200,10 @@ def shaped_loss(
         )
     found = (shaper._weights(logits, heads, y.long()) for shaper in _shapers(strategy))
     weights = [weight for weight in found if weight is not None]
-    logits = shaped_logits(strategy, logits, heads, y)
+    logits = shaped_logits(strategy, logits, heads, y, in_loss=True)
+    if not is_cross_entropy(criterion):
+        floor = logits.detach().amax(1, keepdim=True) - _MASK_DEPTH
+        logits = torch.where(logits.isneginf(), floor, logits)
     smoothed = getattr(criterion, "label_smoothing", 0) and is_cross_entropy(criterion)
     if not weights and not smoothed:
         return criterion(logits, y)

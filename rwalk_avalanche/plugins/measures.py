@@ -61,7 +61,7 @@ def rwalk_metrics(
 
     For the rest it warns once, with the cause. Experience j of an evaluated stream is
     taken as the test set of experience j of the training stream. A stream with one
-    test set for all tasks is split by their classes.
+    test set for all tasks is split by their classes, which they may share.
 
     :param reference: a*_1, a*_2, ... for intransigence, with None for unknown ones, or
         what :func:`reference_accuracies` returned.
@@ -257,8 +257,8 @@ class RWalkMetrics(VersionedPickle, PluginMetric):
             )
         except NoClassesError as error:
             return str(error)
-        if len(set().union(*groups)) < sum(map(len, groups)) or tested <= groups[0]:
-            return "it has one test set for all tasks, which their classes do not split"
+        if not all(tested & group for group in groups):
+            return "it has one test set for all tasks, which lacks one task's classes"
         return ""
 
     def _give_up(self, stream: str, cause: str) -> None:
@@ -272,6 +272,16 @@ class RWalkMetrics(VersionedPickle, PluginMetric):
         stream, position = experience.origin_stream.name, experience.current_experience
         if is_online(experience):
             return "its experiences are parts of tasks"
+        if (
+            0
+            < (tests := stream_length(experience.origin_stream))
+            < history.train_length
+        ):
+            return (
+                f"it has {tests} test sets for {history.train_length} experiences of "
+                f"training, as when tasks come in parts. Split them as an online "
+                f"stream with access_task_boundaries=True"
+            )
         columns = history.columns_at(position)
         if not columns or not len(experience.dataset):
             return ""

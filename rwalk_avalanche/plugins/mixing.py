@@ -14,13 +14,13 @@ from .._avalanche.experiences import ends_task, is_online
 from .._avalanche.loaders import behind_stand_ins, serves_only
 from .._avalanche.strategies import Strategy, criterion_of
 from .._stored.pickles import Attributes, VersionedPickle
-from ..core.checks import check_choice
+from ..core.checks import Setting, check_choice
 from ..core.checksums import weights_checksum
 from ..core.labels import Heads, TaskClass
 from ..core.likelihood import is_cross_entropy
 from ..replay.class_offsets import ClassBalance
 from .labels import by_head, classes_drawn
-from .loss_shaping import LossShaper, has_sample_losses
+from .loss_shaping import LossShaper, has_sample_losses, is_likelihood_loss
 
 Counts = Mapping[TaskClass, float]
 MIXINGS = ("logit-adjusted", "weighted", "pooled")
@@ -29,12 +29,13 @@ MIXINGS = ("logit-adjusted", "weighted", "pooled")
 class ClassMixer(VersionedPickle, LossShaper):
     """Remembers each task, and makes up in the loss for how often each class trains."""
 
+    mixing = Setting(check_choice, MIXINGS)
     _remembered_with: Any = None  # the weights, and the contents before that
     _has_counted_draws = False  # of this experience's loader
 
     def __init__(self, mixing: str) -> None:
         super().__init__()
-        self.mixing = check_choice("mixing", mixing, MIXINGS)
+        self.mixing = mixing
         self._balance = ClassBalance({})
         self._chunks_seen = 0  # of the task, if it comes from an online stream
 
@@ -94,8 +95,9 @@ class ClassMixer(VersionedPickle, LossShaper):
     def before_training(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
         """Refuse a criterion that the mixing does not work with."""
         criterion = criterion_of(strategy)
-        if self.mixing == "logit-adjusted" and not is_cross_entropy(criterion):
-            needed = "class labels, and torch.nn.CrossEntropyLoss"
+        has_softmax = is_cross_entropy(criterion) or is_likelihood_loss(criterion)
+        if self.mixing == "logit-adjusted" and not has_softmax:
+            needed = "class labels, and torch.nn.CrossEntropyLoss or NLLLoss"
         elif self.mixing == "weighted" and not has_sample_losses(criterion):
             needed = "a torch.nn loss whose reduction is 'mean' or 'sum'"
         else:
@@ -115,16 +117,18 @@ class ClassMixer(VersionedPickle, LossShaper):
         only the loss of samples is made up for, as if all were still there.
         """
         counts = _summed_by_head(self._with_replayed(from_loader), strategy.model)
+        sizes = _summed_by_head(self._original_sizes(), strategy.model)
         if _has_class_weights(criterion_of(strategy)):
-            sizes = _summed_by_head(self._original_sizes(), strategy.model)
             counts = {key: n / (sizes.get(key) or n) for key, n in counts.items()}
-        self._balance = ClassBalance(counts)
+        self._balance = ClassBalance(counts, learnt=sizes)
         self._wrap_criterion(strategy)
 
-    def _offset(self, logits: Tensor, heads: Heads, y: Tensor) -> Tensor | None:
+    def _offset(
+        self, logits: Tensor, heads: Heads, y: Tensor, in_loss: bool
+    ) -> Tensor | None:
         if self.mixing != "logit-adjusted" or not self._balance.counts:
             return None
-        return self._balance.offsets(logits, heads, y)
+        return self._balance.offsets(logits, heads, y, in_loss)
 
     def _weights(self, logits: Tensor, heads: Heads, y: Tensor) -> Tensor | None:
         if self.mixing != "weighted":
@@ -132,7 +136,13 @@ class ClassMixer(VersionedPickle, LossShaper):
         return self._balance.weights(logits, heads, y)
 
     def _helpers_as_data(self) -> Attributes:
-        return {"_balance": {"counts": self._balance.counts}, "_remembered_with": None}
+        return {
+            "_balance": {
+                "counts": self._balance.counts,
+                "learnt": self._balance.learnt,
+            },
+            "_remembered_with": None,
+        }
 
     def _helpers_from_data(self, pickled: Attributes) -> Attributes:
         return {"_balance": ClassBalance(**pickled["_balance"])}

@@ -53,6 +53,8 @@ def reference_accuracies(
     check_count("seed", seed)
     tests = list(benchmark.streams[check_choice("stream", stream, benchmark.streams)])
     tasks = list(benchmark.train_stream)
+    if len(tests) == 1:  # for all tasks: the metric splits it by their classes
+        tests *= len(tasks)
     if len(tests) < len(tasks):
         raise ValueError(
             f"each of the {len(tasks)} tasks needs a test set, and stream {stream!r} "

@@ -111,7 +111,9 @@ class RegulariserPlugin(RegulariserHolder, OrderFreePlugin):
             refuse_sharded(model)
             _refuse_separate_ranks(model)
             regulariser.close_window()  # of an interrupted experience
-            regulariser.begin_task(model, strategy.optimizer, key)
+            regulariser.begin_task(
+                model, strategy.optimizer, key, growing_parameters(model)
+            )
         self._watch.begin(strategy, regulariser)
 
     @runs_last

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from .._avalanche.strategies import Strategy, from_main_process
 from .._stored.pickles import public
-from ..core.checks import check_count
+from ..core.checks import Setting, check_count, optional
 from ..replay import ranking, rules
+from ..replay.planes import plane_distances
 from .strategy_samples import StrategySamples
 
 
@@ -57,8 +58,10 @@ class _Ranking(Sequence[int]):
 class RandomRule(ExemplarsSelectionStrategy):
     """A rule that draws, from torch's random state or from a seed of its own."""
 
+    seed = Setting(optional(check_count))
+
     def __init__(self, *, seed: int | None = None) -> None:
-        self.seed = None if seed is None else check_count("seed", seed)
+        self.seed = seed
         self._draws = 0
 
     def _sample(self, weights: Tensor) -> Tensor:
@@ -163,9 +166,7 @@ class PlaneDistanceSelectionStrategy(RandomRule):
         self.sample = sample
 
     def _order(self, strategy: Strategy, data: AvalancheDataset) -> Tensor:
-        distances = rules.plane_distances(
-            StrategySamples(strategy, data), self.layer_name
-        )
+        distances = plane_distances(StrategySamples(strategy, data), self.layer_name)
         if self.sample:
             return self._sample(ranking.inverse_distance(distances))
         return distances.argsort(stable=True)

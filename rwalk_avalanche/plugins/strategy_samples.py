@@ -30,7 +30,6 @@ from .._avalanche.strategies import (
 )
 from ..core import ranks
 from ..core.labels import group_indices
-from ..core.no_trace import evaluation_mode
 from ..core.samples import Prediction, Samples, in_chunks, logits_of
 from .loss_shaping import shaped_logits
 
@@ -69,7 +68,7 @@ class StrategySamples(Samples):
     @contextmanager
     def running(self) -> Iterator[nn.Module]:
         strategy = self._strategy
-        with restored_afterwards(strategy), evaluation_mode(self.model) as model:
+        with restored_afterwards(strategy), super().running() as model:
             vars(strategy)["model"] = model  # on setattr, an Agent registers it again
             install_criterion(strategy, criterion_of(strategy))
             yield model
@@ -118,7 +117,9 @@ class StrategySamples(Samples):
 
     def adjusted(self, logits: Tensor, labels: Tensor) -> Tensor:
         strategy = self._strategy
-        return shaped_logits(strategy, logits, heads_of_batch(strategy), labels)
+        return shaped_logits(
+            strategy, logits, heads_of_batch(strategy), labels, in_loss=False
+        )
 
     def unused_outputs(self, logits: Tensor, classifier: Any) -> Tensor:
         unused = super().unused_outputs(logits, classifier)

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+
+from ..core.checksums import same_checksum, sample_checksum
+from ..core.no_trace import own_randomness
+from ..core.parameters import loaded_classes
+
+_SAMPLES_IN_CHECKSUM = 32
 
 
 @dataclass
@@ -23,6 +30,13 @@ class Exemplar:
     source: list[int]  # experience, and index in it or −1
     checksum: float | None = None  # of the sample under the evaluation transforms
     rank: float = 0.0  # the lowest of a class are kept longest
+    arrival: float | None = (
+        None  # the arrival_checksum of the samples that it came with
+    )
+
+    def came_with(self, arrival: float) -> bool:
+        """Tell whether it was chosen from the samples that have this checksum."""
+        return self.arrival is not None and same_checksum(self.arrival, arrival)
 
     def encode(self) -> dict[str, Any]:
         """As tensors and plain values. Transforms are code, and are left out."""
@@ -33,6 +47,7 @@ class Exemplar:
             "source": list(self.source),
             "checksum": self.checksum,
             "rank": self.rank,
+            "arrival": self.arrival,
         }
 
     @classmethod
@@ -41,9 +56,18 @@ class Exemplar:
         sample, attributes = _decode(state["sample"]), _decode(state["attributes"])
         transforms: Any = None if state["transformed"] else []
         source = list(state["source"])
-        return cls(
-            sample, attributes, transforms, source, state["checksum"], state["rank"]
-        )
+        numbers = (state[name] for name in ("checksum", "rank", "arrival"))
+        return cls(sample, attributes, transforms, source, *numbers)
+
+
+def arrival_checksum(read: Callable[[int], Any], count: int) -> float:
+    """Tell a class's ``count`` samples of one task from those of any other.
+
+    Single samples may well be equal, so it goes by their count and places.
+    """
+    places = range(0, count, max(1, count // _SAMPLES_IN_CHECKSUM))
+    with own_randomness(seed=0):
+        return sample_checksum([count, *map(read, places)])
 
 
 class Copies:
@@ -57,6 +81,18 @@ class Copies:
 
     def __getitem__(self, index: int) -> Any:
         return independent_copy(self._samples[index])
+
+
+def on_devices_of(value: Any, like: Any) -> Any:
+    """Move each tensor of a sample to where another sample has that part."""
+    if isinstance(value, Tensor) and isinstance(like, Tensor):
+        return value.to(like.device)
+    if isinstance(value, Mapping) and isinstance(like, Mapping):
+        return {key: on_devices_of(item, like.get(key)) for key, item in value.items()}
+    if isinstance(value, (tuple, list)) and isinstance(like, (tuple, list)):
+        items = [*map(on_devices_of, value, like), *value[len(like) :]]
+        return getattr(value, "_make", type(value))(items)
+    return value
 
 
 def independent_copy(value: Any) -> Any:
@@ -76,6 +112,11 @@ def independent_copy(value: Any) -> Any:
 def _encode(value: Any) -> list[Any]:
     if isinstance(value, np.generic):
         value = value.item()
+    if isinstance(value, loaded_classes("torchvision.tv_tensors", "TVTensor")):
+        options = {
+            k: v.name if isinstance(v, Enum) else v for k, v in vars(value).items()
+        }
+        return ["tv_tensor", [type(value).__name__, value.as_subclass(Tensor), options]]
     if value is None or isinstance(value, (Tensor, int, float, str)):
         return ["plain", value]
     if isinstance(value, np.ndarray):
@@ -101,6 +142,11 @@ def _decode(encoded: Sequence[Any]) -> Any:
         if palette:
             image.putpalette(palette)
         return image
+    if kind == "tv_tensor":
+        from torchvision import tv_tensors  # slow to import, and seldom needed
+
+        name, values, options = value
+        return getattr(tv_tensors, name)(values.cpu(), **options)
     if kind == "dict":
         return {key: _decode(item) for key, item in value.items()}
     if kind == "list":

@@ -56,11 +56,17 @@ class Observation:
                 f"{type(logits).__name__} that has none by that name"
             )
         if logits.ndim == 1 or logits.shape[1] == 1:  # one logit for two classes
+            if isinstance(self.prediction.criterion, nn.BCELoss):
+                logits = logits.logit(torch.finfo(logits.dtype).eps)
             return nn.functional.pad(logits.reshape(-1, 1), (1, 0))
-        out = self.samples.adjusted(logits, self.labels).isneginf()
-        out |= self.samples.unused_outputs(logits, self.classifier)
-        out &= ~out.all(1, keepdim=True)  # nothing left, as for a class never trained
-        return logits.masked_fill(out, -torch.inf)
+        masked = self.samples.masked_logits(logits, self.labels, self.classifier)
+        is_empty = masked.isneginf().all(1, keepdim=True)  # as for an untrained class
+        return torch.where(is_empty, logits, masked)
+
+
+def has_matrix(module: nn.Module) -> bool:
+    """Tell whether the module has a weight with two or more axes."""
+    return getattr(getattr(module, "weight", None), "ndim", 0) >= 2
 
 
 def find_layer(model: nn.Module, name: str) -> nn.Module:
@@ -74,9 +80,15 @@ def find_layer(model: nn.Module, name: str) -> nn.Module:
 
 @torch.no_grad()
 def observe(
-    samples: Samples, read: Callable[[Observation], Tensor], layer: str | None
+    samples: Samples,
+    read: Callable[[Observation], Tensor],
+    layer: str | None,
+    with_graph: bool = False,
 ) -> Tensor:
-    """``read`` of each batch, joined in the order of ``samples``, at least one."""
+    """Join ``read`` of each batch, in the order of ``samples``, at least one.
+
+    :param with_graph: whether ``read`` needs gradients of the prediction.
+    """
     seen = Observation(samples, layer)
 
     def note_classifier(module: nn.Module, args: Any, output: Any) -> None:
@@ -94,11 +106,12 @@ def observe(
             named = find_layer(model, layer)
             hooks.enter_context(named.register_forward_hook(note_layer))
         for module in model.modules():
-            if getattr(getattr(module, "weight", None), "ndim", 0) >= 2:
+            if has_matrix(module):
                 hooks.enter_context(module.register_forward_hook(note_classifier))
         for chunk in samples.chunks:
             for indices, batch in samples.batches(chunk):
-                seen.prediction = samples.predict(batch)
+                with torch.set_grad_enabled(with_graph):
+                    seen.prediction = samples.predict(batch)
                 values.append(read(seen))
                 order += indices
     if len({own.shape[1:] for own in values}) > 1:

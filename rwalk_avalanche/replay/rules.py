@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ..core.samples import Samples
 from . import ranking
-from .features import Observation, observe
+from .features import observe
+from .planes import plane_distances
 
 NAMES = ("uniform", "plane", "entropy", "mof")
 
@@ -33,24 +34,3 @@ def entropies(samples: Samples) -> Tensor:
 def features(samples: Samples, layer_name: str | None) -> Tensor:
     """φ(x) of each sample."""
     return observe(samples, lambda seen: seen.features, layer_name)
-
-
-def plane_distances(samples: Samples, layer_name: str | None) -> Tensor:
-    """d = φ(x)ᵀw_y of each sample."""
-    return observe(samples, _plane_distance, layer_name)
-
-
-def _plane_distance(seen: Observation) -> Tensor:
-    phi = seen.features
-    if seen.classifier is None:
-        raise ValueError("plane distance needs a model with a linear classifier")
-    weight = seen.classifier.weight.flatten(1)
-    if len(weight) == 1:  # one logit for two classes
-        weight = torch.cat([-weight, weight])
-    if phi.shape[1] != weight.shape[1]:
-        raise ValueError(
-            f"plane distance needs features as wide as the classifier's input, "
-            f"{weight.shape[1]}, and got {phi.shape[1]} "
-            f"(layer_name={seen.layer_name!r})"
-        )
-    return ranking.plane_distance(phi, weight, seen.labels)

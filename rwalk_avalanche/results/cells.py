@@ -18,11 +18,11 @@ _BUDGETS = {
     "Stored samples": {"exemplars": "a class", "memory": "in all"},
 }
 _MASKS = {"task": "to the task", "seen": "to classes seen", "none": "no"}
-_EDGE_MARK = "*"
+_EDGE_MARK, _LEVEL_MARK = "*", "†"
 
 
 class Cell(NamedTuple):
-    """``is_bold`` marks a measure that cannot be told from the best."""
+    """``is_bold`` marks the best mean of a measure."""
 
     text: str
     is_bold: bool = False
@@ -63,9 +63,13 @@ def _three_digits(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _p_text(verdict: Verdict) -> str:
+def _measure_cell(text: str, verdict: Verdict) -> Cell:
+    return Cell(text + _LEVEL_MARK if verdict.is_level else text, verdict.is_best)
+
+
+def _p_text(verdict: Verdict, has_tests: bool) -> str:
     if math.isnan(verdict.p):
-        return "best" if verdict.leads else ""
+        return "best" if verdict.is_best and has_tests else ""
     return "<0.001" if verdict.p < 0.001 else f"{verdict.p:.3f}"
 
 
@@ -92,6 +96,7 @@ def _setting_columns(rows: Sequence[TableRow]) -> list[tuple[str, list[str]]]:
 def grid(rows: Sequence[TableRow], name: Callable[[Run], str] = full_name) -> Grid:
     """One table."""
     tested = [verdicts(rows, measure) for measure in MEASURES]
+    has_tests = any(not math.isnan(verdict.p) for verdict in tested[0])
     show = _as_it_is if rows[0].score else _percent
     units = ["", "", ""] if rows[0].score else [" (%)", " (points)", " (points)"]
     masks = [_MASKS.get(row.runs[0].get("loss_mask", ""), "") for row in rows]
@@ -103,7 +108,7 @@ def grid(rows: Sequence[TableRow], name: Callable[[Run], str] = full_name) -> Gr
         ("Seeds", [str(len(row.runs)) for row in rows]),
     ]
     after = [
-        ("p", [*map(_p_text, tested[0])]),
+        ("p", [_p_text(verdict, has_tests) for verdict in tested[0]]),
         (
             "Training (s)",
             [_three_digits(row.mean_of("training_seconds")) for row in rows],
@@ -120,16 +125,17 @@ def grid(rows: Sequence[TableRow], name: Callable[[Run], str] = full_name) -> Gr
     columns = [(heading, [*map(Cell, texts)]) for heading, texts in before]
     for place, (letter, unit, own) in enumerate(zip("AFI", units, tested)):
         texts = (show(row.means[place], row.deviations[place]) for row in rows)
-        columns.append((letter + unit, [Cell(t, v.leads) for t, v in zip(texts, own)]))
+        columns.append((letter + unit, [*map(_measure_cell, texts, own)]))
     columns += [(heading, [*map(Cell, texts)]) for heading, texts in after]
     columns = [column for column in columns if any(cell.text for cell in column[1])]
     headers, lines = [h for h, _ in columns], zip(*(cells for _, cells in columns))
     by_protocol = groupby(zip(rows, lines), lambda pair: protocol(pair[0].runs[0]))
     groups = {key: [list(line) for _, line in pairs] for key, pairs in by_protocol}
-    return Grid(headers, groups, _note(rows, headers))
+    has_level = any(verdict.is_level for column in tested for verdict in column)
+    return Grid(headers, groups, _note(rows, headers, has_level))
 
 
-def _note(rows: Sequence[TableRow], headers: list[str]) -> str:
+def _note(rows: Sequence[TableRow], headers: list[str], has_level: bool) -> str:
     first = "average score" if rows[0].score else "average accuracy"
     meanings = zip(
         (first, "forgetting", "intransigence"), "AFI", zip(*(r.means for r in rows))
@@ -143,9 +149,10 @@ def _note(rows: Sequence[TableRow], headers: list[str]) -> str:
         "± is the standard deviation over seeds.": len(runs) > len(rows),
         (
             f"p: paired t-test of A against the best row of the same protocol, with "
-            f"Holm's correction; below {LEVEL}, the gap is real."
+            f"Holm's correction for all pairs; below {LEVEL}, the gap is real."
         ): "p"
         in headers,
+        f"{_LEVEL_MARK} cannot be told from the best on these seeds.": has_level,
         f"{_EDGE_MARK} was chosen at the edge of its range.": any(
             row.search.get("at_edge") for row in rows
         ),

@@ -20,18 +20,23 @@ class Verdict(NamedTuple):
     """One row on one measure.
 
     :ivar p: of its gap to the best row, or NaN for that row and where there is no test.
-    :ivar leads: whether it is the best row, or cannot be told from it.
+    :ivar is_best: whether it has the best mean among several rows.
     """
 
     p: float = math.nan
-    leads: bool = False
+    is_best: bool = False
+
+    @property
+    def is_level(self) -> bool:
+        """Whether the test cannot tell this row from the best."""
+        return self.p >= LEVEL
 
 
 def verdicts(rows: Sequence[TableRow], measure: str) -> list[Verdict]:
     """Each row is set against the best of its protocol, on the seeds that both have.
 
-    The test is a two-sided paired t-test, with Holm's correction for the number of
-    rows. It needs two seeds.
+    The test is a two-sided paired t-test, and needs two seeds. The best row is picked
+    after looking, so Holm's correction counts all pairs of the rows.
     """
     found, column = [Verdict()] * len(rows), MEASURES.index(measure)
     groups = defaultdict(list)
@@ -44,11 +49,11 @@ def verdicts(rows: Sequence[TableRow], measure: str) -> list[Verdict]:
         best = (max if is_rising else min)(places, key=lambda i: rows[i].means[column])
         tests = {i: _paired(rows[i], rows[best], measure) for i in places if i != best}
         known = sorted((p, i) for i, p in tests.items() if not math.isnan(p))
-        corrected = 0.0
+        corrected, pairs = 0.0, math.comb(len(known) + 1, 2)
         for rank, (p, place) in enumerate(known):
-            corrected = min(1.0, max(corrected, p * (len(known) - rank)))
-            found[place] = Verdict(corrected, corrected >= LEVEL)
-        found[best] = Verdict(leads=bool(known))
+            corrected = min(1.0, max(corrected, p * (pairs - rank)))
+            found[place] = Verdict(corrected)
+        found[best] = Verdict(is_best=len(places) > 1)
     return found
 
 

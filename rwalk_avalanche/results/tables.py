@@ -18,13 +18,19 @@ from .summary import COSTS, MEASURES, Run, TableRow, measures_of, table_order
 
 Tables = Mapping[str, Sequence[TableRow]]
 
-_LATEX_SIGNS = {"±": r"$\pm$", "λ": r"$\lambda$", "α": r"$\alpha$", "ε": r"$\epsilon$"}
+_LATEX_SIGNS = {
+    "±": r"$\pm$",
+    "λ": r"$\lambda$",
+    "α": r"$\alpha$",
+    "ε": r"$\epsilon$",
+    "†": r"$^\dagger$",
+}
 
 
 def _note_with_bold(table: Grid) -> str:
     if not any(cell.is_bold for line in table.lines for cell in line):
         return table.note
-    return f"{table.note} Bold marks the best, and all that cannot be told from it."
+    return f"{table.note} Bold marks the best mean."
 
 
 def as_text(tables: Tables) -> str:

@@ -123,7 +123,8 @@ def test_without_resume_it_trains_and_keeps_the_earlier_files(
     assert "could have" not in str(first) and load_results(tmp_path) == second
     assert sorted(p.read_bytes() for p in tmp_path.glob("earlier/*")) == sorted(files)
     monkeypatch.setitem(SETTINGS, "factor", float("inf"))
-    assert again() == [] and load_results(tmp_path) == second
+    assert again() == [] == load_results(tmp_path)
+    assert second[0] in load_results(tmp_path / "earlier")
 
 
 def test_new_data_for_one_seed_replaces_its_run(run, tmp_path):

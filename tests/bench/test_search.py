@@ -106,7 +106,9 @@ def test_without_a_validation_stream_it_holds_out_part_of_each_task(run, reporte
     options = {"eval_streams": [data.streams[reported]]}
     method = Method(make, search={"lr": [0.1, 0.2]})
     results = run({"Mine": method}, data, stream=reported, train_options=options)
-    assert events[:3] == ["made", "made", "read"] and not results.failures
+    first_trial = events.index("made")  # before it, a digest has read the data
+    assert events[first_trial:][:4] == ["made", "made", "made", "read"]
+    assert not results.failures
     assert (len(seen["train"]), len(seen["eval"])) == (72, 8)
     assert not seen["train"] & seen["eval"]
 

@@ -207,3 +207,64 @@ def test_adapters_after_protect_are_refused():
     wrapped.set_adapter("second")
     with pytest.raises(ValueError, match="holds none of the weights that train"):
         fit(rwalk, 2)
+
+
+class OwnSaving(torch.optim.SGD):
+    """It saves and loads without torch's hooks, as some libraries' optimizers do."""
+
+    def state_dict(self):
+        return {"rate": self.param_groups[0]["lr"]}
+
+    def load_state_dict(self, saved):
+        self.param_groups[0]["lr"] = saved["rate"]
+
+
+def test_an_optimizer_that_saves_in_its_own_way_carries_the_regulariser():
+    rwalk = fit(RWalk(mlp(), 10), 0)
+    with rwalk.task(optimizer := OwnSaving(rwalk.model.parameters(), 0.01)):
+        steps(rwalk.model, optimizer, 1)
+        model, saved = deepcopy(rwalk.model), through_file(optimizer.state_dict())
+        steps(rwalk.model, optimizer, 1)
+    assert optimizer.state_dict() == {"rate": 0.01}
+    resumed = RWalk(model, 10)
+    with resumed.task(optimizer := OwnSaving(model.parameters(), 0)):
+        optimizer.load_state_dict(saved)
+        steps(model, optimizer, 1)
+    assert gap(resumed, rwalk) == 0 < resumed.penalty()
+
+
+def with_averaging(keep, count):
+    """Read the weights at every step, keep those of step 5, and go back to them."""
+    torch.manual_seed(0)
+    rwalk = RWalk(model := mlp(), delta_t=4)
+    with rwalk.task(optimizer := SGD(model.parameters())):
+        for step in range(1, count + 1):
+            steps(model, optimizer, 0, count=1)
+            weights = model.state_dict()
+            if step == 5:
+                best = keep(model, weights)
+        copies = len(rwalk._regulariser.earlier_states._states)
+        model.load_state_dict(best)
+    return rwalk.importance, copies
+
+
+def cloned(weights):
+    return {name: values.clone() for name, values in weights.items()}
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda model, weights: deepcopy(weights),
+        lambda model, weights: through_file(weights),
+        lambda model, weights: cloned(model.state_dict()),
+    ],
+)
+def test_averaging_keeps_no_states_and_early_stopping_works_beside_it(keep):
+    importance, copies = with_averaging(keep, 30)
+    assert copies == 3 and gap(importance, with_averaging(keep, 5)[0]) == 0
+
+
+def test_going_back_to_weights_that_were_only_read_is_refused():
+    with pytest.raises(ValueError, match="copy.deepcopy"):
+        with_averaging(lambda model, weights: cloned(weights), 9)

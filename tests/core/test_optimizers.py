@@ -139,25 +139,19 @@ def test_sgd_reaches_the_minimum_of_the_protected_loss(strength, options):
 
 
 @pytest.mark.parametrize("driver", ["plugin", "loop"])
-def test_protect_trains_as_with_batch_norm_in_eval_mode(driver):
-    def run(protects):
-        s = strategy(model=lambda: mlp(nn.BatchNorm1d(7)))
-        s.model(KNOWN.tensors[0])
-        rwalk = RWalkPlugin(0) if driver == "plugin" else RWalk(s.model, 0)
-        if not protects:
-            s.plugins.append(on(before_forward=lambda s: s.model[1].eval()))
-        elif driver == "loop":
-            rwalk.protect(KNOWN, strength=1e-12)
-            return around(rwalk, s).model
-        else:
-            rwalk.protect(s.model, KNOWN, strength=1e-12)
-            s.plugins.insert(0, rwalk)
-        s.train(benchmark().train_stream, shuffle=False)
-        return s.model
-
-    model = run(protects=True)
-    assert gap(model.state_dict(), run(protects=False).state_dict()) < 1e-6
-    assert model[1].training and not model[1]._forward_pre_hooks
+def test_protect_keeps_the_statistics_of_batch_norm(driver):
+    s = strategy(model=lambda: mlp(nn.BatchNorm1d(7)))
+    s.model(KNOWN.tensors[0])
+    layer, before = s.model[1], s.model[1].running_var.clone()
+    if driver == "loop":
+        (rwalk := RWalk(s.model, 0)).protect(KNOWN)
+        around(rwalk, s)
+    else:
+        (rwalk := RWalkPlugin(0)).protect(s.model, KNOWN)
+        s.plugins.insert(0, rwalk)
+        s.train(benchmark().train_stream)
+    assert layer.running_var.equal(before) and layer.bias.any()
+    assert layer.training and not layer._forward_pre_hooks
 
 
 def test_a_model_that_is_saved_inside_a_task_names_nothing_of_ours():

@@ -126,7 +126,6 @@ def diverged():
     [
         (mlp, TESTS, None, "3 test sets after 0 tasks"),
         (mlp, TESTS[0], None, "pass classes="),
-        (mlp, TESTS[0], [[0, 1], [1, 2]], "share a class"),
         (mlp, TESTS[0], [[4]], "none of the classes of task 1"),
         (mlp, [TensorDataset(WHOLE[0], WHOLE[0])], None, "give AccuracyMatrix a score"),
         (lambda: nn.Linear(5, 4), TESTS[2:], None, "4 outputs, and class 5"),

@@ -43,7 +43,9 @@ def rows(samples):
 @pytest.mark.parametrize("budget", [{"per_class": 3}, {"max_size": 7}])
 @pytest.mark.parametrize("rule", ["mof", "uniform", "entropy", "plane"])
 def test_it_picks_what_the_plugin_picks(rule, budget):
-    plugin, memory = ExemplarReplayPlugin(), ExemplarMemory(selection=rule, **budget)
+    plugin, memory = ExemplarReplayPlugin(repeats=1), ExemplarMemory(
+        selection=rule, repeats=1, **budget
+    )
     plugin.storage_policy = PerClassBuffer(selection=rule, **budget)
     data, states = iter(tasks()), []
 
@@ -91,7 +93,7 @@ def test_exemplars_are_copies_with_a_transform_of_their_own():
 def test_labels_come_from_the_samples_and_a_loaders_own_subset():
     data = tasks()[0]
     data.targets = [5] * len(data)
-    memory, chosen = ExemplarMemory(99), [0, 3, 4, 9, 11]
+    memory, chosen = ExemplarMemory(99, repeats=1), [0, 3, 4, 9, 11]
     memory.add(mlp(), DataLoader(data, 2, sampler=chosen, drop_last=True))
     assert sorted(rows(replayed(memory, data))) == sorted(rows(Subset(data, chosen)))
 
@@ -106,10 +108,10 @@ def test_labels_come_from_the_samples_and_a_loaders_own_subset():
     ],
 )
 def test_samples_without_a_class_are_kept_evenly_for_each_task(sample):
-    memory, data = ExemplarMemory(max_size=6), [*map(sample, range(60))]
+    memory, data = ExemplarMemory(max_size=6, repeats=1), [*map(sample, range(60))]
     for start in 0, 20, 40:
         memory.add(mlp(), data[start : start + 20])
-    loaded = ExemplarMemory(max_size=6)
+    loaded = ExemplarMemory(max_size=6, repeats=1)
     loaded.load_state_dict(through_file(memory.state_dict()))
     places = [[*map(repr, data)].index(repr(own)) for own in replayed(loaded, data)]
     assert [place // 20 for place in places] == [0, 0, 1, 1, 2, 2]

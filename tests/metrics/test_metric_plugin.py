@@ -211,7 +211,7 @@ def revisited(s, data):
 
 def one_test_set(s, data):
     s.train(data.train_stream[0])
-    return benchmark([(0, 1)]).test_stream  # as if all tasks had these classes
+    return benchmark([(2, 3)]).test_stream
 
 
 def other_classes(s, data):

@@ -95,7 +95,7 @@ def test_bad_input_is_refused():
         reference_accuracies(lambda: used, data)
     sets = [experience.dataset for experience in data.train_stream]
     with pytest.raises(ValueError, match="3 tasks needs a test set"):
-        reference_accuracies(make, benchmark_of(train=sets, test=sets[:1]))
+        reference_accuracies(make, benchmark_of(train=sets, test=sets[:2]))
 
 
 def test_batches_smaller_than_the_number_of_tasks():

@@ -40,7 +40,9 @@ MAKERS = {
     "rwalk": partial(RWalkPlugin, 0.5, 0.9, 4),
     "ewc": partial(EWCPlusPlusPlugin, 0.5, fisher="empirical", fisher_samples=5),
     "pi": partial(PathIntegralPlugin, 0.02),
-    "replay": lambda: ExemplarReplayPlugin(2, EntropySelectionStrategy(seed=3)),
+    "replay": lambda: ExemplarReplayPlugin(
+        2, EntropySelectionStrategy(seed=3), repeats=1
+    ),
     "mask": partial(LossMaskPlugin, "single"),
 }
 
@@ -115,9 +117,9 @@ def test_a_head_may_have_grown_since_the_state_was_taken():
 @pytest.mark.parametrize("make", [*MAKERS.values(), lambda: rwalk_metrics()[0]])
 def test_newer_or_foreign_state_is_refused(make):
     state = make().state_dict()
-    assert state["format_version"] == 2  # which releases that read 1 refuse
-    with pytest.raises(ValueError, match="format_version is 3"):
-        make().load_state_dict({**state, "format_version": 3})
+    later = state["format_version"] + 1
+    with pytest.raises(ValueError, match=f"format_version is {later}"):
+        make().load_state_dict({**state, "format_version": later})
     with pytest.raises(ValueError, match="kind is 'Adam'"):
         make().load_state_dict({**state, "kind": "Adam"})
 

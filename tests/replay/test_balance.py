@@ -77,7 +77,7 @@ class ListedFiveOfEach(FiveOfEach):
 
 
 def test_offsets_are_the_pools_counts():
-    assert offsets([ExemplarReplayPlugin(2)]) == logs(2, 2, 20, 4)
+    assert offsets([ExemplarReplayPlugin(2, repeats=1)]) == logs(2, 2, 20, 4)
     assert offsets([GaussianReplayPlugin(1, 1)]) == logs(12, 12, 20, 4)
 
 
@@ -88,7 +88,9 @@ def test_a_balanced_sampler_leaves_nothing_to_correct(plugin, cls):
 
 
 def test_another_plugins_memory_counts():
-    found = offsets([ExemplarReplayPlugin(2), ReplayPlugin(30)], train_mb_size=24)
+    found = offsets(
+        [ExemplarReplayPlugin(2, repeats=1), ReplayPlugin(30)], train_mb_size=24
+    )
     assert found[1] < math.log(20 / 2) - 1
 
 
@@ -101,7 +103,7 @@ def test_weights_beside_another_plugins_memory_even_out_the_classes():
             (slopes,) = torch.autograd.grad(s._criterion(logits, s.mb_y), logits)
             totals.index_add_(0, s.mb_y, -slopes[range(len(logits)), s.mb_y])
 
-    plugins = [ExemplarReplayPlugin(2, mixing="weighted"), ReplayPlugin(30)]
+    plugins = [ExemplarReplayPlugin(2, mixing="weighted", repeats=1), ReplayPlugin(30)]
     plugins.append(on(before_backward=add_weights))
     train(plugins, UNEVEN[:2], train_mb_size=28, train_epochs=20)
     assert totals[:4].max() < 2 * totals[:4].min()
@@ -109,7 +111,7 @@ def test_weights_beside_another_plugins_memory_even_out_the_classes():
 
 def test_under_class_weights_only_the_lost_samples_are_made_up_for():
     criterion = nn.CrossEntropyLoss(torch.tensor([1.0, 4, 1, 5, 1, 1]))
-    found = offsets([ExemplarReplayPlugin(2)], criterion=criterion)
+    found = offsets([ExemplarReplayPlugin(2, repeats=1)], criterion=criterion)
     assert found == logs(2 / 24, 2 / 6, 1, 1)
 
 
@@ -177,7 +179,7 @@ def test_an_experience_that_trains_twice_is_stored_once():
 def test_the_buffer_joins_avalanches_own_datasets():
     data = TensorDataset(*blobs(range(4), 5))
     first, second = nc_benchmark(data, data, 2, False, shuffle=False).train_stream
-    train([replay := ExemplarReplayPlugin(2)], [first])
+    train([replay := ExemplarReplayPlugin(2, repeats=1)], [first])
     joined = replay.storage_policy.buffer.subset([0, 3]).concat(second.dataset)
     assert [int(y) for _, y, _ in joined] == [0, 1, *second.dataset.targets]
 

@@ -74,8 +74,11 @@ def test_loss_equals_a_hand_calculation_and_others_see_only_real_samples(
             logits = s.model[2](x) if layer else s.model(x)
             torch.testing.assert_close(s.mb_output, s.model(s.mb_x))
             real = s.model[2](s.model[:2](s.mb_x).detach()) if layer else s.mb_output
-            expected = F.cross_entropy(real + offset, s.mb_y)
-            expected = expected + F.cross_entropy(logits + offset, parts // 2)
+            expected = 0
+            for scores, labels in (real, s.mb_y), (logits, parts // 2):
+                would_win = scores > scores[:, :4].amax(1, keepdim=True)
+                shifted = scores + offset.where(~would_win, offset.max())
+                expected = expected + F.cross_entropy(shifted, labels)
             if layer:  # only a loss among the two new classes reaches the first layer
                 new = (s.mb_output + offset)[:, 2:4]
                 expected = expected + F.cross_entropy(new, s.mb_y - 2)

@@ -48,14 +48,18 @@ COUNTS = torch.tensor([2.0, 2, 2, 2, 14, 10])
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("mixing", MIXINGS)
 def test_loss_equals_a_hand_calculation(mixing, model):
-    steps = last_experience([ExemplarReplayPlugin(2, mixing=mixing)], model)
+    steps = last_experience([ExemplarReplayPlugin(2, mixing=mixing, repeats=1)], model)
     labels = torch.cat([y for _, y, _, _ in steps])
     assert labels.bincount().tolist() == COUNTS.tolist()  # each once: no oversampling
     for logits, y, tasks, loss in steps:
         if mixing == "logit-adjusted":
-            logits = logits + COUNTS.log()
-            if model == "heads":
-                logits[torch.arange(6) // 2 != tasks[:, None]] = -torch.inf
+            offsets = COUNTS.log()
+            if model == "heads":  # padding is in the loss only where it would win
+                is_own = torch.arange(6) // 2 == tasks[:, None]
+                best = logits.where(is_own, -torch.inf).amax(1, keepdim=True)
+                offsets = offsets.where(is_own, -torch.inf)
+                offsets = offsets.where(logits <= best, offsets.amax(1, keepdim=True))
+            logits = logits + offsets
         losses = F.cross_entropy(logits, y, reduction="none")
         weights = 14 / COUNTS[y] if mixing == "weighted" else 1
         assert loss == pytest.approx((losses * weights).mean().item(), rel=1e-5)
@@ -84,7 +88,7 @@ def test_others_see_plain_logits_and_evaluation_the_plain_criterion(mixing):
             after_forward=check, before_backward=check, after_eval_iteration=check
         )
 
-    plugins = [spy(), ExemplarReplayPlugin(2, mixing=mixing), spy()]
+    plugins = [spy(), ExemplarReplayPlugin(2, mixing=mixing, repeats=1), spy()]
     train(plugins, criterion=criterion, eval_every=1)
     assert set(checked) == {True, False}
 
@@ -96,7 +100,10 @@ def test_options_of_the_criterion_hold_under_a_mask_and_weights(reduction, smoot
     criterion = nn.CrossEntropyLoss(
         weight, reduction=reduction, label_smoothing=smoothing
     )
-    plugins = [LossMaskPlugin("multi"), ExemplarReplayPlugin(2, mixing="weighted")]
+    plugins = [
+        LossMaskPlugin("multi"),
+        ExemplarReplayPlugin(2, mixing="weighted", repeats=1),
+    ]
     for logits, y, _, loss in last_experience(plugins, criterion=criterion):
         total = 0
         for row, label in zip(logits, y):
@@ -132,7 +139,7 @@ def test_the_order_of_plugins_does_not_matter():
     def plugins():
         return [
             RWalkPlugin(fisher="exact"),
-            ExemplarReplayPlugin(2),
+            ExemplarReplayPlugin(2, repeats=1),
             LossMaskPlugin("single"),
         ]
 
@@ -181,14 +188,13 @@ def test_replayed_samples_get_the_training_transform():
         before_forward=lambda s: seen.update((s.mb_x.mean(1) // 50).round().tolist())
     )
     stream = benchmark(options=dict(transform_groups=groups)).train_stream
-    train([ExemplarReplayPlugin(2), spy], stream, train_epochs=1)
+    train([ExemplarReplayPlugin(2, repeats=1), spy], stream, train_epochs=1)
     assert set(seen) <= {1, 2} and seen.total() == 28 + 32 + 36
 
 
 @pytest.mark.parametrize(
     "mixing, criterion",
     [
-        ("logit-adjusted", nn.NLLLoss()),
         ("logit-adjusted", nn.MultiMarginLoss()),
         ("weighted", lambda logits, y: F.cross_entropy(logits, y)),
     ],
@@ -196,7 +202,9 @@ def test_replayed_samples_get_the_training_transform():
 def test_a_criterion_that_cannot_be_served_is_refused_before_training(
     mixing, criterion
 ):
-    s = strategy([ExemplarReplayPlugin(2, mixing=mixing)], criterion=criterion)
+    s = strategy(
+        [ExemplarReplayPlugin(2, mixing=mixing, repeats=1)], criterion=criterion
+    )
     with pytest.raises(ValueError, match=f"mixing='{mixing}' needs"):
         s.train(benchmark().train_stream)
     assert s.clock.train_iterations == 0
@@ -209,7 +217,7 @@ def test_a_strategy_that_goes_past_its_criterion_is_refused():
             return F.cross_entropy(self.mb_output, self.mb_y)
 
     with pytest.raises(ValueError, match="Own does not compute it with the criterion"):
-        train([ExemplarReplayPlugin(2)], cls=Own)
+        train([ExemplarReplayPlugin(2, repeats=1)], cls=Own)
 
 
 def test_an_interruption_inside_the_criterion_leaves_no_trace():

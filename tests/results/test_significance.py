@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from scipy.stats import ttest_rel
 
@@ -24,30 +25,33 @@ def test_gaps_are_paired_by_seed_and_corrected_for_the_rows(tmp_path):
     results = stored(tmp_path, ROWS)
     p = results.to_pandas().set_index("name").p
     raw = {name: ttest_rel(ROWS[name], ROWS["Best"]).pvalue for name in list(ROWS)[1:4]}
-    assert p["Always behind"] == pytest.approx(3 * raw["Always behind"])
-    assert p["Far"] == pytest.approx(max(2 * raw["Far"], p["Always behind"]))
-    assert (
-        p["Close"] == pytest.approx(raw["Close"]) and p[["Best", "Lone"]].isna().all()
-    )
-    found = summary.sections(results)
-    for text, bold in (tables.as_markdown(found), "**"), (
-        tables.as_latex(found),
-        "textbf",
-    ):
-        marked = [line for line in text.splitlines() if bold in line]
-        assert len(marked) == 2 and "Best" in marked[0] and "Close" in marked[1]
+    pairs = 6  # of the four rows that have a test
+    assert p["Always behind"] == pytest.approx(pairs * raw["Always behind"])
+    assert p["Far"] == pytest.approx(max((pairs - 1) * raw["Far"], p["Always behind"]))
+    assert p["Close"] == 1 and p[["Best", "Lone"]].isna().all()
 
 
-def test_with_one_seed_nothing_is_bold(tmp_path):
-    found = summary.sections(stored(tmp_path, {"One": [0.9], "Other": [0.1]}))
-    assert "**" not in tables.as_markdown(found) and "textbf" not in tables.as_latex(
-        found
-    )
+@pytest.mark.parametrize(
+    "write, bold, level",
+    [(tables.as_markdown, "**", "†"), (tables.as_latex, "textbf", "dagger")],
+)
+def test_the_best_is_bold_and_those_level_with_it_are_marked(
+    write, bold, level, tmp_path
+):
+    lines = write(summary.sections(stored(tmp_path, ROWS))).splitlines()
+    rows = {name: line for name in ROWS for line in lines if name in line}
+    assert [name for name, line in rows.items() if bold in line] == ["Best"]
+    assert [name for name, line in rows.items() if level in line] == ["Close"]
 
 
-def test_rows_that_are_equal_both_lead(tmp_path):
-    found = summary.sections(stored(tmp_path, {"One": [0.9, 0.8], "Same": [0.9, 0.8]}))
-    assert tables.as_markdown(found).count("**85.0") == 2
+def test_among_equal_methods_few_tables_call_one_worse(tmp_path):
+    results = stored(tmp_path, {f"Method {n}": [0.8] * 8 for n in range(10)})
+    generator, false_alarms = np.random.default_rng(1), 0
+    for _ in range(60):
+        for result in results:
+            result["accuracy"] = [[generator.normal(0.8, 0.01)]]
+        false_alarms += (results.to_pandas().p < 0.05).any()
+    assert false_alarms <= 4
 
 
 def test_one_budget_has_one_column(tmp_path):

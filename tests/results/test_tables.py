@@ -40,15 +40,15 @@ def test_markdown_has_units_and_the_settings_that_differ(folder):
     assert lines[2] == "| Method | Rate | Seeds | A (%) | F (points) | I (points) |"
     assert lines[4].startswith("| =Other, multi-head |")
     assert (
-        r"| A \& b\_, single-head | 0.1 | 2 | 65.0 ± 7.1 | 20.0 ± 0.0 | 40.0 ± 14.1 |"
-        in lines
+        r"| A \& b\_, single-head | 0.1 | 2 | 65.0 ± 7.1 | "
+        "**20.0 ± 0.0** | 40.0 ± 14.1 |" in lines
     )
     assert "± is the standard deviation" in lines[-1]
 
 
 def test_latex_has_a_group_for_each_protocol(folder):
     text = (folder / "report/table.tex").read_text("utf-8")
-    assert r"{}=Other & 0.001 & 1 & 80.0 & 20.0 & 10.0 \\" in text
+    assert r"{}=Other & 0.001 & 1 & \textbf{80.0} & 20.0 & \textbf{10.0} \\" in text
     assert text.count(r"\midrule") == 2
 
 

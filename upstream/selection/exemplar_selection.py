@@ -7,6 +7,7 @@ no hook or mode behind. Use them with `ParametricBuffer(..., groupby="class")`.
 from __future__ import annotations
 
 import torch
+from avalanche.models import IncrementalClassifier, MultiHeadClassifier
 from avalanche.models.utils import avalanche_forward
 from avalanche.training.storage_policy import ExemplarsSelectionStrategy
 from torch.nn import functional as F
@@ -41,7 +42,18 @@ def _run_model(strategy, data, layer_name=None):
         for module, mode in modes:
             module.training = mode
     features = torch.cat(features).double() if features else None
+    width = max(batch.shape[1] for batch in logits)  # heads may differ in width
+    logits = [F.pad(z, (0, width - z.shape[1]), value=-torch.inf) for z in logits]
     return torch.cat(logits).double(), torch.cat(labels), features
+
+
+def _weight(classifier, task: int) -> torch.Tensor:
+    """The weight of a linear layer, or of the one in Avalanche's growing heads."""
+    if isinstance(classifier, MultiHeadClassifier):
+        classifier = classifier.classifiers[str(int(task))]
+    if isinstance(classifier, IncrementalClassifier):
+        classifier = classifier.classifier
+    return classifier.weight.detach()
 
 
 def _drawn_order(odds: torch.Tensor) -> list[int]:
@@ -72,8 +84,8 @@ class PlaneDistanceSelectionStrategy(ExemplarsSelectionStrategy):
 
     def __init__(self, classifier_name: str):
         """
-        :param classifier_name: the name of the model's last linear layer, as
-            `named_modules` gives it.
+        :param classifier_name: the name of the model's last linear layer, or of its
+            `IncrementalClassifier` or `MultiHeadClassifier`, as `named_modules` has it.
         """
         self.classifier_name = classifier_name
 
@@ -81,8 +93,10 @@ class PlaneDistanceSelectionStrategy(ExemplarsSelectionStrategy):
         if not len(data):
             return []
         _, labels, features = _run_model(strategy, data, self.classifier_name)
-        weight = strategy.model.get_submodule(self.classifier_name).weight
-        distances = (features * weight.detach().cpu().double()[labels]).sum(1)
+        classifier = strategy.model.get_submodule(self.classifier_name)
+        tasks = getattr(data, "targets_task_labels", [0] * len(data))
+        planes = [_weight(classifier, t)[y] for t, y in zip(tasks, labels.tolist())]
+        distances = (features * torch.stack(planes).cpu().double()).sum(1)
         return _drawn_order(torch.where(distances > 0, 1 / distances, torch.inf))
 
 

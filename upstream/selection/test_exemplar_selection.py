@@ -4,6 +4,7 @@ from collections import Counter
 import torch
 from avalanche.benchmarks import nc_benchmark
 from avalanche.models import MTSimpleMLP
+from avalanche.models.dynamic_modules import avalanche_model_adaptation
 from avalanche.training import Naive
 from avalanche.training.exemplar_selection import (
     EntropySelectionStrategy,
@@ -13,7 +14,7 @@ from avalanche.training.exemplar_selection import (
 from avalanche.training.plugins import EvaluationPlugin, ReplayPlugin
 from avalanche.training.storage_policy import ParametricBuffer
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 
 def make_strategy(model, **options):
@@ -54,6 +55,20 @@ class ExemplarSelectionTest(unittest.TestCase):
             torch.testing.assert_close(
                 shares, torch.tensor(expected), atol=0.07, rtol=0
             )
+
+    def test_plane_distance_reads_the_head_of_the_task(self):
+        data = TensorDataset(torch.randn(40, 6), torch.arange(40) % 4)
+        task = nc_benchmark(data, data, 2, True).train_stream[1]
+        model = MTSimpleMLP(input_size=6, hidden_size=5).eval()
+        avalanche_model_adaptation(model, task)
+        model.classifier.classifiers["0"].classifier.weight.data.fill_(torch.nan)
+        weight = model.classifier.classifiers["1"].classifier.weight
+        x, y, _ = next(iter(DataLoader(task.dataset, 40)))
+        beyond = (model.features(x) * weight[y]).sum(1) <= 0
+        rule = PlaneDistanceSelectionStrategy("classifier")
+        order = rule.make_sorted_indices(make_strategy(model), task.dataset)
+        self.assertTrue(0 < beyond.sum() < len(y))
+        self.assertTrue(beyond[order[: beyond.sum()]].all())
 
     def test_herding_equals_the_plain_greedy_search(self):
         x, picks = torch.randn(20, 2), []

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..flat_buffers import grew
+from ..flat_buffers import grew, leading
 from .estimate import LayerFisher
 from .factors import Factor, ranks_for, summed
 from .layers import Layer
@@ -110,3 +110,24 @@ def merged(
     outputs = [g.scaled(a.trace()).resized(height) for g, a in terms]
     inputs = [a.scaled(g.trace() / total).resized(width) for g, a in terms]
     return summed(outputs, output_rank), summed(inputs, input_rank)
+
+
+def joined(
+    parts: list[tuple[int, Block]], layer: Layer, names: list[str]
+) -> Block | None:
+    """Make one block for a layer that has these blocks' rows, each from its start."""
+    parts = [(start, block.to(layer.weight)) for start, block in parts]
+    terms = [
+        (block.outputs.resized(block.outputs.width, -start), block.inputs)
+        for start, block in parts
+    ]
+    if not (factors := merged(terms, layer)):
+        return None
+    anchor = parts[0][1].anchor.new_zeros(layer.shape)
+    score = torch.zeros_like(anchor)
+    for start, block in parts:
+        leading(anchor[start:], block.anchor).copy_(block.anchor)
+        if block.score is not None:
+            leading(score[start:], block.score).copy_(block.score)
+    shape, is_head = list(layer.weight.shape), any(b.is_head for _, b in parts)
+    return Block(*factors, anchor, score, names, shape, layer.is_transposed, is_head)

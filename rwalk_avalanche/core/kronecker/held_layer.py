@@ -87,7 +87,9 @@ class HeldLayer:
     def _of_whole_change(self, adapters: list[Adapter]) -> tuple[Tensor, HalfGradients]:
         change = self.change(adapters)
         product = self.block.times(change)
-        halves = [*zip(self.bases, self.block.parts(product))]
+        halves: list[tuple[Tensor, Tensor]] = [
+            *zip(self.bases, self.block.parts(product))
+        ]
         if adapters:
             up, down = self.joined(adapters)
             halves += self._shared_out(adapters, product @ down.T, up.T @ product)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import UninitializedParameter
 
-from ..parameters import named_modules, real_view
+from ..parameters import loaded_classes, named_modules, real_view
 
 _PEFT_PREFIX = "base_model.model."  # get_peft_model adds it, and a merge takes it away
 
@@ -113,7 +112,9 @@ def _layers_in(module: Any) -> Iterator[tuple[str, Layer]]:
     """Pair each of a module's weights with the bias of its name, as torch does."""
     lora = module if _is_plain_lora(module) else None
     base = module if lora is None else module.base_layer
-    is_transposed = isinstance(base, _classes("transformers.pytorch_utils", "Conv1D"))
+    is_transposed = isinstance(
+        base, loaded_classes("transformers.pytorch_utils", "Conv1D")
+    )
     parameters = {
         name: parameter
         for name, parameter in base.named_parameters(recurse=False)
@@ -124,15 +125,16 @@ def _layers_in(module: Any) -> Iterator[tuple[str, Layer]]:
             continue
         layer = Layer([weight], is_transposed, lora)
         bias = parameters.get(name.replace("weight", "bias"))
-        is_column = bias is not None and bias.shape == layer.weight.shape[:1]
-        if is_column and not bias.is_complex():
+        if bias is not None and real_view(bias).shape == layer.weight.shape[:1]:
             layer.stored.append(bias)
         yield name, layer
 
 
 def _is_plain_lora(module: Any) -> bool:
     """Tell whether the module computes as its base would with the weight W₀ + B·C."""
-    loras = _classes("peft.tuners.lora.layer", "Linear", "Conv1d", "Conv2d", "Conv3d")
+    loras = loaded_classes(
+        "peft.tuners.lora.layer", "Linear", "Conv1d", "Conv2d", "Conv3d"
+    )
     if not _runs_as(module, loras):
         return False
     base = module.base_layer
@@ -140,16 +142,12 @@ def _is_plain_lora(module: Any) -> bool:
     return (
         not module.lora_variant
         and not any(module.lora_bias.values())
-        and _runs_as(base, bases + _classes("transformers.pytorch_utils", "Conv1D"))
+        and _runs_as(
+            base, bases + loaded_classes("transformers.pytorch_utils", "Conv1D")
+        )
         and getattr(base, "groups", 1) == 1
         and isinstance(base.weight, nn.Parameter)
     )
-
-
-def _classes(module: str, *names: str) -> tuple[Any, ...]:
-    """Get a library's classes. If nobody has imported it, no model has its layers."""
-    found = sys.modules.get(module)
-    return tuple(getattr(found, name) for name in names) if found else ()
 
 
 def _runs_as(module: nn.Module, classes: tuple[Any, ...]) -> bool:

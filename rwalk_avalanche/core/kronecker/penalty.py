@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
-from ..flat_buffers import Gradients, Scalar, grew, leading
+from ..flat_buffers import Gradients, Move, Scalar, grew, leading, rearrange
 from ..parameters import as_real, named_parameters, tracked
 from ..penalty import DiagonalPenalty, Penalty
-from .blocks import Block, merged, task_term
+from .blocks import Block, joined, merged, task_term
 from .estimate import Estimate, LayerFisher
 from .held_layer import HeldLayer
 from .layers import Layer, layers_of
@@ -88,6 +88,30 @@ class KroneckerPenalty(Penalty):
             else:
                 held += block.names
         return held
+
+    def rearrange(
+        self, model: nn.Module, moves: Sequence[Move], forgotten: Collection[str]
+    ) -> None:
+        self.rest.rearrange(model, moves, forgotten)
+        rearrange(self.rest_fisher, moves, forgotten)
+        by_weight = {block.names[0]: block for block in self.blocks.values()}
+        self.blocks = {
+            name: block
+            for name, block in self.blocks.items()
+            if block.names[0] not in forgotten
+        }
+        names = _names_by_id(model)
+        for name, layer in layers_of(model).items():
+            stored = [names[id(parameter)] for parameter in layer.stored]
+            parts = [
+                (move.start, by_weight[move.source])
+                for move in moves
+                if move.target == stored[0] and move.source in by_weight
+            ]
+            if parts and name in self.blocks:
+                parts.append((0, self.blocks[name]))
+            if parts and (block := joined(parts, layer, stored)):
+                self.blocks[name] = block
 
     # ------------------------------------------------------------------ a step
 
@@ -165,8 +189,8 @@ class KroneckerPenalty(Penalty):
         result.task_weight, change = task_weight, task_weight / self.task_weight
         weight = task_weight * scale
         layers = layers_of(model, self.blocks)
-        for name, block in self.blocks.items():
-            result.blocks[name] = replace(block, outputs=block.outputs.scaled(change))
+        for name, old in self.blocks.items():
+            result.blocks[name] = replace(old, outputs=old.outputs.scaled(change))
         for name, layer in layers.items():
             stored = [names[id(parameter)] for parameter in layer.stored]
             earlier, new = result.blocks.pop(name, None), fisher.layers.get(name)

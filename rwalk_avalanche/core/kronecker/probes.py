@@ -58,11 +58,11 @@ def _signs(like: Tensor) -> Tensor:
 def _uniform_terms(
     samples: Samples, logits: Tensor, labels: Tensor, classes: Tensor | None
 ) -> Tensor:
+    logits = samples.masked_logits(logits, labels, None)
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    is_held = samples.adjusted(logits.detach(), labels).isfinite()
+    is_held = ~logits.isneginf()
     if classes is not None:
         is_held &= torch.isin(torch.arange(logits.shape[1]), classes).to(logits.device)
-    is_held &= ~samples.unused_outputs(logits, None)
     p = is_held.to(logits) / is_held.sum(1, keepdim=True).clamp(min=1)
     logits = torch.where(is_held, logits, 0)
     return p.sqrt() * (logits - (p * logits).sum(1, keepdim=True))

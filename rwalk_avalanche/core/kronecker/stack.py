@@ -66,10 +66,10 @@ class LayerStack:
             torch.sub(theta, anchor, out=part)
         self._multiply()
         value = self._flat_product.dot(self._flat_change)
-        if present and isinstance(weight, Tensor):
+        if isinstance(weight, Tensor):
             self._flat_product.mul_(weight)
-            torch._foreach_add_(present, halves, alpha=2)
-        elif present:
+            weight = 1.0
+        if present:
             torch._foreach_add_(present, halves, alpha=2 * weight)
         self._resting_value = value if rests else None
         return value
@@ -90,8 +90,9 @@ class LayerStack:
             product.mul_(g.rest_as_column).baddbmm_(g.matrix, projected)
         else:
             torch.bmm(g.matrix, right, out=product)
-        if self._scored[0]:
-            torch._foreach_addcmul_(*self._scored)
+        products, scores, changes = self._scored
+        if scores:
+            torch._foreach_addcmul_(products, scores, changes)
 
 
 class _StackedFactor:
