@@ -8,6 +8,7 @@ from .loop.memories import GaussianMemory as GaussianMemory
 from .loop.regularisers import EWCPlusPlus as EWCPlusPlus
 from .loop.regularisers import PathIntegral as PathIntegral
 from .loop.regularisers import RWalk as RWalk
+from .loop.solved_head import SolvedHead as SolvedHead
 from .metrics.measures import average_accuracy as average_accuracy
 from .metrics.measures import forgetting as forgetting
 from .metrics.measures import intransigence as intransigence
@@ -37,6 +38,7 @@ from .plugins.selection import (
     PlaneDistanceSelectionStrategy as PlaneDistanceSelectionStrategy,
 )
 from .plugins.selection import UniformSelectionStrategy as UniformSelectionStrategy
+from .plugins.solved_head import SolvedHeadPlugin as SolvedHeadPlugin
 from .results.collection import load_results as load_results
 from .results.files import load_result as load_result
 from .results.files import save_result as save_result

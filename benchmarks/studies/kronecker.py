@@ -1,7 +1,7 @@
 """The Kronecker penalty at its default λ, and at values around it.
 
-They run on the validation split. CIFAR-100's trials are short, at half the resolution,
-and beside trials of the diagonal's and LwF's settings.
+They run on the validation split, and CIFAR-100's are short. For CIFAR-100 it also tries
+the diagonal's and LwF's settings, at half the resolution.
 """
 
 import numpy as np
@@ -17,8 +17,10 @@ LWF = f"run --validation {SHORT} --head multi --method lwf"
 args = parse(__doc__, seeds=None)
 if args.dataset == "mnist":
     commands = [f"{KRONECKER} --head multi --lr 3e-3 --lambda 0.03 0.1 0.3"]
-    results = run(args, commands, VALIDATION_SEEDS[:2])
+    save(args, "kronecker", run(args, commands, VALIDATION_SEEDS[:2]))
 else:
+    commands = [f"{KRONECKER} --head multi --steps 500 --bf16 --lambda 0.03 0.1 0.3"]
+    save(args, "kronecker", run(args, commands, VALIDATION_SEEDS[:1]))
     data, half = load_data("cifar100", args.data_root), args.work / "cifar100-half.npz"
     pixels = data.x.reshape(-1, 3, 16, 2, 16, 2).mean((3, 5)).round().astype("uint8")
     x, y = (np.split(own, [data.train_size]) for own in (pixels, data.y))
@@ -27,15 +29,12 @@ else:
     commands = [
         f"{DIAGONAL} {SHORT} --head multi --lr 2e-3 --lambda 1 3 10 30 100",
         f"{DIAGONAL} {SHORT} --head multi --lr 1e-3 --lambda 3",
-        f"{KRONECKER} {SHORT} --head multi --lr 2e-3 --lambda 0.03 0.1 0.3",
         f"{LWF} --lr 2e-3 --lambda 1 3 10 100",
         f"{LWF} --lr 5e-4 --lambda 10",
         f"{LWF} --lr 1e-3 --lambda 3 10 --optimizer adam",
         f"{DIAGONAL} {SHORT} --exemplars 25 --lr 2e-3 --lambda 1",
         f"{DIAGONAL} {SHORT} --exemplars 25 --lr 1e-3 --lambda 1",
-        f"{KRONECKER} {SHORT} --exemplars 25 --lr 2e-3 --lambda 0.03 0.1",
-        f"{KRONECKER} {SHORT} --exemplars 25 --lr 1e-3",
     ]
     args.dataset = str(half)
     results, args.dataset = run(args, commands, VALIDATION_SEEDS[:1]), "cifar100"
-save(args, "kronecker", results)
+    save(args, "halved", results)

@@ -134,6 +134,7 @@ def make(
     strength=0,
     protect=0,
     lora=False,
+    solved=False,
     bf16=False,
 ):
     # Dropout would make new features noisier than the draws that they train beside.
@@ -157,15 +158,18 @@ def make(
     if gaussians:
         gaussians = rw.GaussianReplayPlugin(parts=1, rank=32, layer_name="features")
         plugins = [gaussians, rw.LossMaskPlugin("single")]
+    if solved:
+        plugins = [rw.SolvedHeadPlugin()]
     if strength:
-        plugins.append(rw.RWalkPlugin(strength))
+        fisher = "kronecker" if solved else "online"
+        plugins.append(rw.RWalkPlugin(strength, fisher=fisher))
     if protect:
         protect_features(plugins[-1], model, first_task, protect)
     return TextNaive(
         model=model,
         optimizer=torch.optim.Adam(groups, head_rate, fused=True),
         train_mb_size=32,
-        train_epochs=2,
+        train_epochs=0 if solved and not rate else 2,
         eval_mb_size=128,
         device=device,
         plugins=plugins,
@@ -181,6 +185,8 @@ ROWS = {
     "Gaussians": dict(rate=1e-6, gaussians=True),
     "Gaussians, RWalk": dict(rate=3e-6, gaussians=True, strength=0.3),
     "Gaussians, RWalk, LoRA": dict(rate=3e-5, gaussians=True, strength=0.3, lora=True),
+    "Frozen, solved head": dict(rate=0, solved=True),
+    "Solved head, RWalk-K": dict(rate=1e-5, solved=True, strength=0.1),
     "Joint training": dict(rate=3e-5),
 }
 SEARCH = {"rate": [1e-6, 3e-6, 1e-5, 3e-5], "strength": [0.3, 3, 30]}

@@ -5,7 +5,7 @@ rows that have a search are listed in tuning_DATASET.csv.
 """
 
 from benchmarks.runs import parse, run, save, search
-from benchmarks.tables.searches import KRONECKER, SEARCHES
+from benchmarks.tables.searches import SEARCHES
 from rwalk_avalanche import load_results, plot_plane
 from rwalk_avalanche.results import report, summary, tables
 
@@ -23,14 +23,8 @@ ROWS = {
             "run --head multi --method lwf",
             RESNET,
             f"{RESNET} --method vanilla",
-            f"{RESNET} {KRONECKER}",
         ],
-        "10 11": [
-            "run --head multi",
-            f"run --head multi {KRONECKER}",
-            REPLAY,
-            f"{REPLAY} {KRONECKER}",
-        ],
+        "10 11": ["run --head multi", REPLAY],
     },
 }
 

@@ -23,6 +23,11 @@ Callback = TypeVar("Callback", bound=Callable[..., None])
 
 def runs_first(callback: Callback) -> Callback:
     """Marks a callback that comes before the same callback of unmarked plugins."""
+    return _placed(callback, -2)
+
+
+def runs_second(callback: Callback) -> Callback:
+    """Mark a callback that comes after those marked first, and before all others."""
     return _placed(callback, -1)
 
 

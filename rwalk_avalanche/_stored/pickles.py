@@ -142,4 +142,5 @@ _MIGRATIONS: dict[str, list[Callable[[Attributes], None]]] = {
     "exemplar memory": [],
     "Gaussian memory": [],
     "accuracy matrix": [],
+    "solved head": [],
 }

@@ -103,6 +103,7 @@ _MIGRATIONS: dict[str, list[Callable[[State], State]]] = {
     "ExemplarMemory": [_with_arrivals],
     "GaussianMemory": [],
     "AccuracyMatrix": [],
+    "solved head": [],
     "rwalk-bench checkpoint": [_checkpoint_from_1],
     "rwalk-bench reference": [],
 }

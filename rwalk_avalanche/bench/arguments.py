@@ -29,6 +29,7 @@ SETTINGS = [
     "augment",
     "eps",
     "gaussians",
+    "solved_head",
     "alpha",
     "delta_t",
     "fisher",
@@ -152,6 +153,12 @@ def _shared_flags() -> argparse.ArgumentParser:
         action="store_const",
         const=True,
         help="replay draws from Gaussians, in place of exemplars",
+    )
+    add(
+        "--solved-head",
+        action="store_const",
+        const=True,
+        help="solve the head from class statistics after each task",
     )
     add("--selection", choices=("mof", "uniform", "entropy", "plane"))
     add("--mixing", choices=("logit-adjusted", "weighted", "pooled"))

@@ -13,7 +13,7 @@ OWN_MEMORY = ("er-ace", "der++", "gdumb")  # Avalanche's, with buffers of their 
 NEED_EXEMPLARS = ("icarl-hb1", "icarl", *OWN_MEMORY)
 
 # Left out of a file when unset, so that earlier files keep their names.
-_OPTIONAL = ("eps", "gaussians", "optimizer")
+_OPTIONAL = ("eps", "gaussians", "optimizer", "solved_head")
 
 
 @dataclass(frozen=True)
@@ -48,14 +48,16 @@ class Config:
     eps: float | None = None
     gaussians: bool | None = None
     optimizer: str | None = None  # Adam, unless it is "soap"
+    solved_head: bool | None = None
 
     @property
     def name(self) -> str:
-        """The row's name: -K is Kronecker, -S stored samples, and -G Gaussians."""
+        """Name the row: -K is Kronecker, -H a solved head, and -S or -G replay."""
         stores = self.exemplars and self.method not in NEED_EXEMPLARS
         fisher = "-K" if self.fisher == "kronecker" else ""
         memory = "-G" if self.gaussians else "-S" if stores else ""
-        return METHODS.get(self.method, self.method) + fisher + memory
+        head = "-H" if self.solved_head else ""
+        return METHODS.get(self.method, self.method) + fisher + head + memory
 
     @property
     def is_icarl(self) -> bool:
@@ -80,6 +82,8 @@ class Config:
         """What the loss covers: the ``task``'s classes, those ``seen``, or ``none``."""
         if self.method in ("er-ace", "der++"):  # they have losses of their own
             return "none"
+        if self.solved_head and not (self.exemplars or self.gaussians):
+            return "task"
         return "task" if self.training.head == "multi" else "seen"
 
     @property
@@ -87,7 +91,8 @@ class Config:
         """All but the way of predicting: equal for rows that share a run."""
         if self.is_icarl:
             return replace(self, method="icarl")
-        if self.exemplars or self.gaussians or self.method in ("builtin", "joint"):
+        has_memory = self.exemplars or self.gaussians or self.solved_head
+        if has_memory or self.method in ("builtin", "joint"):
             return self
         return replace(self, head="multi")  # the loss covers the task's logits only
 

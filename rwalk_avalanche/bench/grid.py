@@ -18,7 +18,8 @@ from .sweep import PlannedRun, Reference, Training
 
 def _protocols(args: Namespace, data: Data) -> list[tuple[str, str, int]]:
     """Each row's method, head and exemplars."""
-    budget = 0 if args.gaussians else default_exemplars(data.name)
+    needs_one_head = args.gaussians or args.solved_head
+    budget = 0 if needs_one_head else default_exemplars(data.name)
     if args.command == "run":
         exemplars = args.exemplars
         if exemplars is None:
@@ -26,12 +27,12 @@ def _protocols(args: Namespace, data: Data) -> list[tuple[str, str, int]]:
         return [
             (
                 args.method,
-                args.head or ("single" if exemplars or args.gaussians else "multi"),
+                args.head or ("single" if exemplars or needs_one_head else "multi"),
                 exemplars,
             )
         ]
     heads = args.heads or (
-        ("single",) if data.is_permuted or args.gaussians else ("multi", "single")
+        ("single",) if data.is_permuted or needs_one_head else ("multi", "single")
     )
     rows = []
     for row in product(args.methods, heads, args.exemplars or (0, budget)):

@@ -23,6 +23,7 @@ from .. import (
     LossMaskPlugin,
     PathIntegralPlugin,
     RWalkPlugin,
+    SolvedHeadPlugin,
     random_shift_flip,
     random_warp,
 )
@@ -131,6 +132,7 @@ def make_strategy(
     model = model.to(config.device, memory_format=torch.channels_last)
 
     plugins = [*_regulariser(config), *_memory(config, benchmark)]
+    plugins += [SolvedHeadPlugin()] if config.solved_head else []
     has_own_loss = kind is not Naive or config.is_icarl or config.has_task_heads
     if not has_own_loss and config.method != "joint":
         plugins.append(LossMaskPlugin(config.head))

@@ -82,8 +82,10 @@ def make_config(
     rows = {}
     if options["recipe"] == "tuned":
         tuned = json.loads((TUNED / f"{family}.json").read_bytes())
+        # A solved head trains as a head for each task does.
+        alone = "multi" if options.get("solved_head") else head
         rows = tuned.get(
-            "replay" if exemplars or options.get("gaussians") else head, {}
+            "replay" if exemplars or options.get("gaussians") else alone, {}
         )
         settings.update(tuned["all"])
         settings.update(rows.get(method, rows.get(kin, {})))
@@ -109,6 +111,9 @@ def make_config(
         raise ValueError(f"{method} needs --head single and --exemplars above 0")
     if method == "joint":
         settings.pop("gaussians", None)
+        settings.pop("solved_head", None)
+    if settings.get("solved_head") and (head == "multi" or method in NEED_EXEMPLARS):
+        raise ValueError(f"--solved-head does not go with {method} and --head {head}")
     if settings.get("gaussians") and exemplars:
         raise ValueError(
             "--gaussians takes the place of --exemplars, and of their methods"

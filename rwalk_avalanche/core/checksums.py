@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .parameters import as_real, tracked
+from .parameters import as_real, solved_names, tracked
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -56,6 +56,8 @@ def tensors_checksum(tensors: Iterable[Tensor]) -> str:
     return hashlib.sha256(repr(totals).encode()).hexdigest()
 
 
-def weights_checksum(model: nn.Module) -> str:
-    """The same only while the trainable weights are."""
-    return tensors_checksum(as_real(tracked(model)).values())
+def weights_checksum(model: nn.Module, with_solved_head: bool = False) -> str:
+    """Compute a value that is the same only while the trainable weights are."""
+    left_out = set() if with_solved_head else solved_names(model)
+    weights = as_real(tracked(model)).items()
+    return tensors_checksum(weight for name, weight in weights if name not in left_out)

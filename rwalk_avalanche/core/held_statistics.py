@@ -100,6 +100,9 @@ def hold_running_statistics(layers: Iterable[nn.Module]) -> ExitStack:
     for layer in filter(has_running_statistics, layers):
         call = _HeldCall()
         hooks.enter_context(layer.register_forward_pre_hook(Hook(call.before)))
-        after = layer.register_forward_hook(Hook(call.after), always_call=True)
-        hooks.enter_context(after)
+        # Where two plugins hold a layer, the first to switch it is the last to restore.
+        after = Hook(call.after)
+        hooks.enter_context(
+            layer.register_forward_hook(after, prepend=True, always_call=True)
+        )
     return hooks

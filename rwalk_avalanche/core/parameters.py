@@ -5,11 +5,32 @@ from __future__ import annotations
 import sys
 from collections.abc import Container, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.nn.parameter import UninitializedParameter
+
+# For each object that solves a head, the model and the name of that layer.
+_solved_heads: WeakKeyDictionary[Any, tuple[ref[nn.Module], str]] = WeakKeyDictionary()
+
+
+def mark_as_solved(solver: Any, model: nn.Module, layer_name: str) -> None:
+    """Say that ``solver``, for as long as it lives, writes this layer's weights."""
+    _solved_heads[solver] = ref(model), layer_name
+
+
+def solved_names(model: nn.Module) -> set[str]:
+    """Name the parameters that are solved after each task, and so are never held."""
+    marked = [(owner(), name) for owner, name in _solved_heads.values()]
+    layers = [
+        named_modules(owner).get(name) for owner, name in marked if owner is not None
+    ]
+    solved = {id(p) for layer in layers if layer for p in layer.parameters()}
+    if not solved:
+        return set()
+    return {name for name, p in named_parameters(model).items() if id(p) in solved}
 
 
 def loaded_classes(module: str, *names: str) -> tuple[Any, ...]:

@@ -31,7 +31,7 @@ from .gradient import StepGradient, Terms
 from .held_statistics import has_running_statistics, hold_running_statistics
 from .hooks import CopyAlarm, OptimizerWatch, watch_saving_and_loading
 from .methods import DrawSamples, Method
-from .parameters import as_real, named_modules, tracked
+from .parameters import as_real, named_modules, solved_names, tracked
 from .penalty import Penalty
 from .protection import DEFAULT_STRENGTHS, diagonal_protection, kronecker_protection
 from .running_statistics import RunningStatistics
@@ -211,12 +211,12 @@ class Regulariser:
 
     @torch.no_grad()
     def _follow_new_heads(self, model: nn.Module) -> None:
-        """Let the state follow rows that have moved, and forget replaced weights."""
+        """Let the state follow rows that have moved, and forget heads that are new."""
         if self.statistics.task_steps:
             return
         anchors = self._latest_anchored().anchor
         moves = restarts.moved_rows(model, anchors, self._may_grow)
-        forgotten = {*restarts.replaced_weights(model, anchors)}
+        forgotten = {*restarts.replaced_weights(model, anchors), *solved_names(model)}
         forgotten |= {move.source for move in moves}
         if forgotten:
             self._bind(model)
@@ -289,6 +289,8 @@ class Regulariser:
         self.task_penalty = method.consolidated(
             earlier, self.statistics, model, draw, task
         )
+        if solved := solved_names(model):
+            self.task_penalty.rearrange(model, [], solved)
         if method.is_kronecker and method.strength:  # the factors are of eval mode
             layers = _normalisations(model).items()  # one that never ran stays free
             self.held_layers |= {name for name, own in layers if own.running_mean.any()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
+from ..core import ranks
 from ..core.data_samples import DataSamples, target_of
 from ..core.labels import NoClassesError, class_labels
 from ..core.no_trace import own_randomness
@@ -47,6 +49,13 @@ def check_indexable(dataset: Any) -> None:
         )
     if not len(dataset):
         raise ValueError("the dataset has no samples")
+
+
+def refuse_shards(labels: Sequence[int]) -> None:
+    """Refuse ranks that have other labels, as shards of one dataset have."""
+    counts = ranks.gather(Counter(labels))
+    if any(of_rank != counts[0] for of_rank in counts):
+        raise ValueError("the ranks have different data: give each the whole dataset")
 
 
 def classes_of(dataset: Any) -> list[int]:

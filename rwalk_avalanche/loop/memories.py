@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import ConcatDataset, DataLoader, Dataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
 from .._stored.pickles import Attributes, VersionedPickle, public
 from .._stored.states import format_header, upgraded
@@ -38,18 +38,21 @@ from .datasets import (
     check_indexable,
     check_outputs,
     classes_of,
+    refuse_shards,
 )
 
 Counts = Mapping[int, float]  # by class
 _NO_CLASS = -1  # the label of a task's group of samples that have none
 
 
-class _Pool(ConcatDataset):
-    """What ``join`` returns."""
+class Pool(ConcatDataset):
+    """What ``join`` returns: a task's data, and then what the memory adds."""
+
+    exemplars: Any = ()  # each stored sample once
 
 
 def _task_loader(data: Any) -> DataLoader:
-    if isinstance(data.dataset if isinstance(data, DataLoader) else data, _Pool):
+    if isinstance(data.dataset if isinstance(data, DataLoader) else data, Pool):
         raise ValueError("add takes the task's own data, and not what join returned")
     return as_loader(data)
 
@@ -79,7 +82,12 @@ class _Memory(VersionedPickle, ABC):
         replayed, old_counts = self._replayed(data, counts)
         counts.update(old_counts)
         self._counts, self._balance, self._form = dict(counts), None, None
-        return _Pool([data, replayed])
+        pool = Pool([data, replayed])
+        pool.exemplars = Subset(replayed, range(self._stored_samples()))
+        return pool
+
+    def _stored_samples(self) -> int:
+        return 0
 
     def adjust(self, logits: Tensor) -> Tensor:
         """Give the outputs for the training loss, with log n_c added to logit c.
@@ -107,12 +115,6 @@ class _Memory(VersionedPickle, ABC):
             self._balance = ClassBalance(by_key, learnt=self._classes())
             self._form = OutputForm.of(logits)
         return self._form.shifted(logits, self._balance.offsets(logits, 0, None))
-
-
-def _refuse_shards(labels: Sequence[int]) -> None:
-    counts = ranks.gather(Counter(labels))
-    if any(own != counts[0] for own in counts):
-        raise ValueError("the ranks have different data: give each the whole dataset")
 
 
 @public
@@ -173,6 +175,9 @@ class ExemplarMemory(_Memory):
     def _classes(self) -> Iterable[TaskClass]:
         return self._store.groups
 
+    def _stored_samples(self) -> int:
+        return len(self)
+
     def _replayed(self, data: Any, counts: Counts) -> tuple[Any, Counts]:
         sizes = {key: len(own.exemplars) for key, own in self._store.groups.items()}
         stored = {key: size for key, size in sizes.items() if size}
@@ -201,7 +206,7 @@ class ExemplarMemory(_Memory):
             keys = [(0, label) for label in classes_of(dataset)]
         except NoClassesError:
             keys = [(len(groups), _NO_CLASS)] * len(dataset)
-        _refuse_shards([label for _, label in keys])
+        refuse_shards([label for _, label in keys])
         arrivals = group_indices(keys)
         quotas = self._store.quotas([*groups, *arrivals])
         classes = [label for _, label in quotas]
@@ -336,7 +341,7 @@ class GaussianMemory(_Memory):
         dataset, classes = _task_loader(data).dataset, dict(self._store.classes)
         labels = classes_of(dataset)
         self._check(dataset, Counter(labels))
-        _refuse_shards(labels)
+        refuse_shards(labels)
         for label, indices in group_indices(labels).items():
             read = partial(_inputs_at, dataset, indices)
             classes[0, label] = self._store.fitted((0, label), len(indices), read)

@@ -110,8 +110,8 @@ class _AnyLoop(RegulariserHolder):
 
         It adds strength · Σ (F / max F)·(θ − θ₀)² to the loss, whatever λ is. F is the
         empirical Fisher of the trainable weights, and θ₀ their values now. BatchNorm
-        keeps its running statistics, and trains with them. No weight changes here, and
-        a second call adds to the first. With ``fisher="kronecker"``, the term is
+        keeps its running statistics. No weight changes here, and a second call adds to
+        the first. With ``fisher="kronecker"``, the term is
         strength · ½ (θ − θ₀)ᵀ F (θ − θ₀), for that Fisher.
 
         :param data: a dataset or ``DataLoader`` of what the model knows. A batch is

@@ -212,7 +212,9 @@ class RWalkMetrics(VersionedPickle, PluginMetric):
     def _follow_weights(self, strategy: Strategy) -> None:
         """Make the latest rows those of the weights that the model has now."""
         if self._rows_by_weights:
-            rows = self._rows_by_weights.get(weights_checksum(strategy.model), {})
+            rows = self._rows_by_weights.get(
+                weights_checksum(strategy.model, with_solved_head=True), {}
+            )
             self._history.set_latest_rows(rows)
 
     # ------------------------------------------------------------------ evaluation
@@ -349,7 +351,7 @@ class RWalkMetrics(VersionedPickle, PluginMetric):
 
     def after_eval(self, strategy: Strategy) -> list[MetricValue]:
         if self._rows_by_weights is not None:
-            checksum = weights_checksum(strategy.model)
+            checksum = weights_checksum(strategy.model, with_solved_head=True)
             self._rows_by_weights[checksum] = self._history.latest_rows()
         values = {}
         for stream, usable in self._streams.items():

@@ -157,6 +157,7 @@ def _note(rows: Sequence[TableRow], headers: list[str], has_level: bool) -> str:
             row.search.get("at_edge") for row in rows
         ),
         "-K marks the Kronecker-factored Fisher.": any("-K" in own for own in names),
+        "-H marks a solved head.": any("-H" in name for name in names),
         "-S marks a method that replays stored samples.": any(
             own.endswith("-S") for own in names
         ),

@@ -27,6 +27,7 @@ COSTS = ["training_seconds", "carried_bytes"]
 _NAMED_ELSEWHERE = {
     *("dataset", "data_sha256", "tasks", "model", "recipe", "class_order_seed"),
     *("validation", "stream", "method", "head", "seed", "code", "gaussians"),
+    "solved_head",
 }
 
 Run = Mapping[str, Any]

@@ -43,6 +43,13 @@ def test_the_gradient_is_that_of_renormalisation_with_a_share_of_the_true_one():
     torch.testing.assert_close(ours, torch.autograd.grad(output, x, upstream)[0])
 
 
+def test_a_layer_that_is_held_twice_stays_in_training_mode():
+    layer, x = layer_and_batch()
+    with hold_running_statistics([layer]), hold_running_statistics([layer]):
+        layer(x)
+        assert layer.training
+
+
 def test_a_layer_in_eval_mode_keeps_its_true_gradient():
     layer, x = layer_and_batch()
     (expected,) = torch.autograd.grad(layer.eval()(x).square().sum(), x)

@@ -53,6 +53,7 @@ PLUGINS = {
     "entropy": lambda: [rw.ExemplarReplayPlugin(2, "entropy")],
     "gaussians": lambda: [rw.GaussianReplayPlugin(1, 1)],
     "layer": lambda: [rw.GaussianReplayPlugin(1, 1, layer_name="3")],
+    "solved": lambda: [rw.SolvedHeadPlugin(), rw.RWalkPlugin()],
     "buffer": lambda: [ReplayPlugin(4, storage_policy=rw.PerClassBuffer(max_size=4))],
 }
 

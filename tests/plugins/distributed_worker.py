@@ -23,6 +23,7 @@ from rwalk_avalanche import (
     PathIntegralPlugin,
     RWalk,
     RWalkPlugin,
+    SolvedHead,
     rwalk_metrics,
 )
 
@@ -132,6 +133,16 @@ def accumulate_in_any_loop():
     return weights(rwalk), rwalk.importance
 
 
+def solved_head():
+    """Each rank runs its share of the passes, around a change of the backbone."""
+    torch.manual_seed(0)
+    head = SolvedHead(mlp())
+    for experience in benchmark().train_stream:
+        with head.task(torch.utils.data.DataLoader(experience.dataset, 5)):
+            head.model[0].weight.data *= 1.2
+    return weights(head)
+
+
 def complaints():
     from torch.distributed.fsdp import fully_shard
 
@@ -151,7 +162,9 @@ if __name__ == "__main__":
     EXAMPLE["main"]()
     results = {case: run(case) for case in CASES}
     results.update(random=run("growing", "entropy"), complaints=complaints())
-    results.update(kronecker=kronecker(), plain_parts=plain_parts())
+    results.update(
+        kronecker=kronecker(), plain_parts=plain_parts(), solved=solved_head()
+    )
     results.update(plugin=accumulate_in_plugin(), any_loop=accumulate_in_any_loop())
     torch.save(results, Path(sys.argv[1]) / f"{DistributedHelper.rank}.pt")
     torch.distributed.destroy_process_group()

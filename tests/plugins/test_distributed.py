@@ -61,6 +61,11 @@ def test_memories_and_scores_of_a_plain_loop_agree_across_ranks(ranks):
     assert ranks[0]["plain_parts"] == ranks[1]["plain_parts"] == worker.plain_parts()
 
 
+def test_ranks_solve_the_head_of_one_process(ranks):
+    assert gap(ranks[0]["solved"], ranks[1]["solved"]) == 0
+    assert gap(ranks[0]["solved"], worker.solved_head()) < 1e-2
+
+
 def test_ranks_with_different_random_states_keep_the_same_exemplars(ranks):
     assert ranks[0]["random"]["exemplars"] == ranks[1]["random"]["exemplars"] != []
 

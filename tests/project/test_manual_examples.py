@@ -91,6 +91,11 @@ def test_kronecker():
     assert names["average_accuracy"](names["metric"].matrix()) > 0.93
 
 
+def test_solved_head():
+    names = run(*examples("solved-head"))
+    assert accuracy(names, names["strategy"].model) > FINE_TUNING + 0.6
+
+
 def test_compare():
     names = run(*examples("compare"))
     single, multi = sorted(run["average_accuracy"] for run in load_results("by-hand"))

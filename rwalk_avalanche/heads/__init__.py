@@ -1,0 +1,1 @@
+"""A head that is solved from class statistics, which move with the features."""
