@@ -19,7 +19,6 @@ from benchmarks.runs import Lines, parse
 from rwalk_avalanche import (
     AccuracyMatrix,
     InMemoryPlugin,
-    LossMaskPlugin,
     RWalkPlugin,
     SolvedHeadPlugin,
 )
@@ -32,11 +31,6 @@ ROWS = {
     "kronecker and solved": lambda: [
         RWalkPlugin(fisher="kronecker"),
         SolvedHeadPlugin(),
-    ],
-    "no penalty and solved": lambda: [SolvedHeadPlugin()],
-    "kronecker and trained": lambda: [
-        RWalkPlugin(fisher="kronecker"),
-        LossMaskPlugin(),
     ],
 }
 
@@ -55,12 +49,19 @@ def datasets(split):
     return [TensorDataset(x[rows.flatten()], y[rows.flatten()]) for rows in parts]
 
 
+class WithKeptStatistics(nn.Sequential):
+    """Its BatchNorm layers stay in eval mode, with ImageNet's statistics."""
+
+    def train(self, mode=True):
+        return super().train(False)
+
+
 def pretrained():
     network = resnet18()
     weights = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
     network.load_state_dict(load_file(weights))
     network.fc = nn.Linear(512, 100)
-    model = nn.Sequential(nn.Upsample(64, mode="bilinear"), network)
+    model = WithKeptStatistics(nn.Upsample(64, mode="bilinear"), network)
     return model.to(memory_format=torch.channels_last)
 
 
