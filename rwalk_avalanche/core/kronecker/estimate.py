@@ -104,7 +104,9 @@ def _examine(samples: Samples, draw_size: int) -> tuple[int, int, bool]:
     logits, targets, _, _ = samples.predict(samples.load([first] * copies))
     size = min(_MOST_SAMPLES, draw_size)
     if isinstance(logits, Tensor):
-        size = min(size, max(1, _MOST_OUTPUTS // max(1, logits.numel())))
+        fitting = max(1, _MOST_OUTPUTS // max(1, logits.numel()))
+        # Samples with so many outputs, as a language model's, need fewer draws.
+        size = fitting if fitting < _MOST_SAMPLES else size
     return copies, size, is_classification(logits, targets)
 
 
