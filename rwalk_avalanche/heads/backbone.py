@@ -59,15 +59,19 @@ def backbone_tensors(model: nn.Module, head: nn.Linear) -> dict[str, Tensor]:
 def with_values(
     tensors: Mapping[str, Tensor], values: Mapping[str, Tensor]
 ) -> Iterator[None]:
-    """Give the tensors these values for the block, without a copy."""
-    current = {name: tensors[name].data for name in values}
+    """Give the tensors these values for the block."""
+
+    def assign(new_values: Mapping[str, Tensor]) -> None:
+        for name, value in new_values.items():
+            tensors[name].detach().copy_(value)
+        torch.clear_autocast_cache()  # which has the weights as they were
+
+    current = {name: tensors[name].detach().clone() for name in values}
     try:
-        for name, value in values.items():
-            tensors[name].data = value
+        assign(values)
         yield
     finally:
-        for name, value in current.items():
-            tensors[name].data = value
+        assign(current)
 
 
 def features_and_labels(

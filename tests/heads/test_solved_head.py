@@ -227,7 +227,7 @@ def test_mixed_precision_changes_little():
     assert head.state_dict()["statistics"]["covariance"].dtype == torch.float32
     torch.manual_seed(0)
     expected = accuracy(learn(SolvedHead(mlp()), TASKS).model)
-    assert accuracy(head.model) == pytest.approx(expected, abs=0.03)
+    assert abs(accuracy(head.model) - expected) < 0.03
 
 
 def test_a_tokenizers_batches():
