@@ -25,6 +25,7 @@ from rwalk_avalanche import (
     LossMaskPlugin,
     RWalk,
     RWalkPlugin,
+    SolvedHeadPlugin,
     reference_accuracies,
     rwalk_metrics,
     save_checkpoint,
@@ -53,6 +54,15 @@ def test_equals_the_cpu(model, fisher):
     (ours, values), (expected, expected_values) = run("cuda"), run("cpu")
     assert gap(ours, expected) < 5e-3
     assert values == pytest.approx(expected_values, abs=0.03)
+
+
+def test_the_solved_head_equals_the_cpus():
+    def run(device):
+        plugins = [RWalkPlugin(1), SolvedHeadPlugin()]
+        return on_cpu(train(plugins, device=device))
+
+    ours, expected = run("cuda"), run("cpu")
+    torch.testing.assert_close(ours, expected, rtol=0.01, atol=0.01)
 
 
 def test_no_host_synchronisation_after_a_tasks_first_window():
