@@ -8,11 +8,11 @@ from pathlib import Path
 from statistics import fmean
 
 from rwalk_avalanche.bench.arguments import make_parser
-from rwalk_avalanche.bench.data import load_data
-from rwalk_avalanche.bench.grid import plan
-from rwalk_avalanche.bench.grid_search import search_and_train
-from rwalk_avalanche.bench.store import Store
-from rwalk_avalanche.bench.sweep import sweep
+from rwalk_avalanche.bench.engine.store import Store
+from rwalk_avalanche.bench.engine.table import DEFAULT_TRIALS, run_table
+from rwalk_avalanche.bench.engine.workers import workers_for
+from rwalk_avalanche.bench.grid import rows_of
+from rwalk_avalanche.bench.paper.data import load_data
 from rwalk_avalanche.results.tables import as_csv, run_records
 
 RESULTS = Path(__file__).parent / "results"
@@ -26,8 +26,8 @@ def _load(dataset, root):
     return load_data(dataset, root)
 
 
-def parse(description, seeds, dataset="mnist"):
-    """The flags that all the scripts have."""
+def parser(description, seeds, dataset="mnist"):
+    """Make a parser with the flags that all the scripts have."""
     cli = argparse.ArgumentParser(description=description)
     cli.add_argument("--dataset", default=dataset)
     cli.add_argument("--data-root", type=Path, default=Path("~/.avalanche/data"))
@@ -38,35 +38,28 @@ def parse(description, seeds, dataset="mnist"):
     cli.add_argument("--bf16", action="store_true")
     cli.add_argument("--work", type=Path, default=Path("results/studies"))
     cli.add_argument("--out", type=Path, default=RESULTS)
-    return cli.parse_args()
+    return cli
 
 
-def run(args, commands, seeds=None, folder=None):
-    """The results of these rwalk-bench commands. Finished ones are reused.
+def parse(description, seeds, dataset="mnist"):
+    """Read those flags."""
+    return parser(description, seeds, dataset).parse_args()
+
+
+def run(args, commands, seeds=None, folder=None, trials=DEFAULT_TRIALS):
+    """Give the results of these rwalk-bench commands. Finished runs are reused.
 
     They go to --work, without intransigence, unless a folder is given.
     """
-    data, rows = _load(args.dataset, args.data_root), {}
-    for command in commands:
-        command += "" if folder else " --no-intransigence"
-        planned = plan(_flags(args, command, seeds or args.seeds), data)
-        rows.update({row.stem: row for row in planned})
-    return _checked(sweep(list(rows.values()), Store(folder or args.work), args.jobs))
-
-
-def search(args, command, seeds, folder):
-    """The results of one command that has --search, with its ``trials``."""
-    data, flags = _load(args.dataset, args.data_root), _flags(args, command, seeds)
-    return _checked(search_and_train(flags, data, Store(folder), args.jobs))
-
-
-def _flags(args, command, seeds):
-    shared = ["--device", args.device, "--seeds", *seeds]
+    data, rows = _load(args.dataset, args.data_root), []
+    shared = ["--device", args.device, "--seeds", *(seeds or args.seeds)]
     shared += ["--bf16"] if args.bf16 else []
-    return make_parser().parse_args(command.split() + shared)
-
-
-def _checked(results):
+    shared += [] if folder else ["--no-intransigence"]
+    for command in commands:
+        verb, *flags = command.split()
+        rows += rows_of(make_parser().parse_args([verb, *shared, *flags]), data)
+    store = Store(folder or args.work)
+    results = run_table(rows, store, workers_for(args.jobs), trials=trials)
     if results.failures:
         raise SystemExit("\n".join(results.failures))
     return results

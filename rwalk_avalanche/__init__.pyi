@@ -1,4 +1,5 @@
 from ._avalanche.checkpoint import save_checkpoint as save_checkpoint
+from .bench.baselines import baselines as baselines
 from .bench.compare import compare as compare
 from .bench.method import Method as Method
 from .core.soap import ConvSOAP as ConvSOAP
@@ -10,6 +11,10 @@ from .loop.regularisers import PathIntegral as PathIntegral
 from .loop.regularisers import RWalk as RWalk
 from .loop.solved_head import SolvedHead as SolvedHead
 from .metrics.measures import average_accuracy as average_accuracy
+from .metrics.measures import (
+    average_incremental_accuracy as average_incremental_accuracy,
+)
+from .metrics.measures import backward_transfer as backward_transfer
 from .metrics.measures import forgetting as forgetting
 from .metrics.measures import intransigence as intransigence
 from .metrics.measures import task_forgetting as task_forgetting

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.speed.timing import parser, peak_bytes, save, seconds, tensor_bytes
 from rwalk_avalanche import RWalk
-from rwalk_avalanche.bench.models import build_model
+from rwalk_avalanche.bench.paper.models import build_model
 
 ROUNDS = 12
 TEXT = [{"input_ids": row, "labels": row} for row in torch.randint(50257, (32, 64))]

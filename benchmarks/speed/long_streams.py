@@ -12,7 +12,7 @@ from avalanche.training import Naive
 
 from benchmarks.speed.timing import naive, parser, random_stream, save, tensor_bytes
 from rwalk_avalanche import ExemplarReplayPlugin, RWalkPlugin
-from rwalk_avalanche.bench.models import build_model
+from rwalk_avalanche.bench.paper.models import build_model
 
 
 class Timed(Naive):

@@ -24,7 +24,7 @@ from benchmarks.speed.timing import (
     tensor_bytes,
 )
 from rwalk_avalanche import RWalkPlugin
-from rwalk_avalanche.bench.models import build_model
+from rwalk_avalanche.bench.paper.models import build_model
 
 # sample shape, classes, steps a round, times that all is built anew, rounds each time
 SETUPS = {

@@ -7,7 +7,7 @@ the diagonal's and LwF's settings, at half the resolution.
 import numpy as np
 
 from benchmarks.runs import VALIDATION_SEEDS, parse, run, save
-from rwalk_avalanche.bench.data import load_data
+from rwalk_avalanche.bench.paper.data import load_data
 
 DIAGONAL = "run --validation"
 KRONECKER = f"{DIAGONAL} --fisher kronecker"

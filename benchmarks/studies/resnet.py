@@ -6,7 +6,7 @@ The trials are short: the first three tasks of CIFAR-100, on the validation spli
 import numpy as np
 
 from benchmarks.runs import VALIDATION_SEEDS, parse, run, save
-from rwalk_avalanche.bench.data import load_data
+from rwalk_avalanche.bench.paper.data import load_data
 
 CLASSES = 30
 TRIAL = (

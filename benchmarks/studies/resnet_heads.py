@@ -23,8 +23,8 @@ from rwalk_avalanche import (
     random_shift_flip,
     rwalk_metrics,
 )
-from rwalk_avalanche.bench.data import load_data
-from rwalk_avalanche.bench.models import build_model
+from rwalk_avalanche.bench.paper.data import load_data
+from rwalk_avalanche.bench.paper.models import build_model
 
 TASKS, STEPS, DEFAULT_LAMBDA, VALIDATION_SEED = 5, 300, 0.1, 100
 OPTIMIZERS = {

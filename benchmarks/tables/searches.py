@@ -1,58 +1,62 @@
-"""The rows of each tuned table, as rwalk-bench commands that search their settings.
-
-Each grid is tried whole, and does not depend on the recipe that it chooses.
-"""
+"""The rows of each tuned table, as rwalk-bench commands that search their settings."""
 
 KRONECKER = "--fisher kronecker"
-_RATE_ALONE = "--search lr=3e-5,1e-4,3e-4,1e-3,3e-3,1e-2,3e-2"
 
 
-def _grid(lowest, rates):
-    """Four powers of ten for λ, at each of the rates."""
-    strengths = ",".join(f"{lowest * 10**power:g}" for power in range(4))
-    return f"--search lambda={strengths} lr={rates}"
-
-
-def _split(rates, seeds_alone, seeds_replay):
-    """Twelve trials of λ and the rate, or seven rates for a method that has no λ."""
-    alone = f"compare --search-seeds {seeds_alone} --exemplars 0"
-    replay = f"compare --search-seeds {seeds_replay} --exemplars 10 --heads single"
+def _split(options):
+    """List the rows of a dataset whose classes are split into tasks."""
+    alone = f"compare {options} --exemplars 0 --methods"
+    replay = f"compare {options} --exemplars 10 --heads single --methods"
     return [
-        f"{alone} --methods rwalk pi {_grid(0.01, rates)}",
-        f"{alone} --methods ewc {_grid(1000, rates)}",
-        f"{alone} --methods lwf {_grid(0.1, rates)}",
-        f"{alone} --methods builtin --heads multi {_grid(0.01, rates)}",
-        f"{alone} --methods rwalk --heads multi {KRONECKER} {_grid(0.001, rates)}",
-        f"{replay} --methods vanilla icarl-hb1 icarl er-ace gdumb {_RATE_ALONE}",
-        f"{replay} --methods rwalk builtin lwf der++ {_grid(0.01, rates)}",
-        f"{replay} --methods ewc {_grid(1, rates)}",
-        f"{replay} --methods pi {_grid(0.001, rates)}",
-        f"{replay} --methods rwalk {KRONECKER} {_grid(0.001, rates)}",
+        f"{alone} vanilla ewc pi rwalk lwf",
+        f"{alone} builtin --heads multi",
+        f"{alone} rwalk {KRONECKER} --heads multi",
+        f"{replay} vanilla ewc pi rwalk rwalk+lwf builtin lwf",
+        f"{replay} icarl-hb1 icarl er-ace der++ gdumb",
+        f"{replay} rwalk {KRONECKER}",
     ]
 
 
-def _permuted(rates):
-    alone = "compare --exemplars 0 --methods"
-    return [
-        f"{alone} vanilla {_RATE_ALONE}",
-        f"{alone} rwalk pi builtin {_grid(0.01, rates)}",
-        f"{alone} rwalk {KRONECKER} {_grid(0.001, rates)}",
-        f"{alone} ewc {_grid(10, rates)}",
-    ]
+_PERMUTED = "compare --seeds 20 21 22 --search --exemplars 0 --methods"
 
+# A trial on CIFAR-100 is short, and each row has a grid of six.
+_CNN = "run --seeds 20 21 --search-steps 500"
+_REPLAY = f"{_CNN} --exemplars 25"
+_RATES = "lr=0.001,0.002"
+_BOTH_OPTIMIZERS = "optimizer=adam,soap"
+_THREE_RATES = f"lr=0.0005,0.001,0.002 {_BOTH_OPTIMIZERS}"
+# The ResNet's rows have three trials each, and no reference.
+_RESNET = "run --seeds 20 --search-steps 300 --model slim-resnet18 --no-intransigence"
 
-# Without exemplars, Vanilla's seeds spread so widely that a trial needs three.
-_VANILLA = (
-    f"compare --exemplars 0 --methods vanilla {_RATE_ALONE} --search-seeds 100 101 102"
-)
-# With exemplars, the settings differ by less than the seeds do.
-_MNIST = _split("1e-3,3e-3,1e-2", "100", "100 101")
-# The digits have only 131 validation samples.
-_DIGITS = _split("3e-3,1e-2,3e-2", "100 101 102", "100 101 102")
-
-# Each command has the test seeds of its rows. No setting was chosen on those.
+# By dataset, and then by model. No test seed is a seed of any search or study.
 SEARCHES = {
-    "mnist": dict.fromkeys([_VANILLA, *_MNIST], "10 11 12 13 14"),
-    "digits": dict.fromkeys([_VANILLA, *_DIGITS], "10 11 12 13 14"),
-    "permuted-mnist": dict.fromkeys(_permuted("1e-3,3e-3"), "10 11 12"),
+    "mnist": {"mlp": _split("--seeds 20 21 22 23 24 --search")},
+    # The digits have only 131 validation samples.
+    "digits": {"mlp": _split("--seeds 20 21 22 23 24 --search-seeds 100 101")},
+    "permuted-mnist": {
+        "mlp": [
+            f"{_PERMUTED} vanilla ewc pi rwalk builtin",
+            f"{_PERMUTED} rwalk {KRONECKER}",
+        ]
+    },
+    "cifar100": {
+        "cnn": [
+            f"{_CNN} {KRONECKER} --search lambda=0.03,0.1,0.3 {_RATES}",
+            f"{_CNN} --search lambda=1,3,10 {_RATES}",
+            f"{_CNN} --method lwf --search lambda=0.3,1,3 {_BOTH_OPTIMIZERS}",
+            f"{_CNN} --solved-head {KRONECKER} --search lambda=0.03,0.1,0.3 {_RATES}",
+            f"{_CNN} --solved-head --method vanilla --search {_THREE_RATES}",
+            f"{_REPLAY} --method rwalk+lwf --search lambda=0.1,0.3,1 {_RATES}",
+            f"{_REPLAY} --search lambda=0.3,1,3 {_RATES}",
+            f"{_REPLAY} --method builtin --search lambda=0.1,0.3,1 {_RATES}",
+            f"{_REPLAY} --method vanilla --search repeats=1,4,16 {_RATES}",
+            f"{_CNN} --method er-ace --search {_THREE_RATES}",
+        ],
+        "slim-resnet18": [
+            f"{_RESNET} {KRONECKER} --search lambda=0.01,0.03,0.1",
+            f"{_RESNET} --search lambda=0.3,1,3",
+            f"{_RESNET} --solved-head {KRONECKER} --search lambda=0.01,0.03,0.1",
+            f"{_RESNET} --exemplars 25 --search lambda=0.3,1,3",
+        ],
+    },
 }

@@ -22,7 +22,7 @@ from rwalk_avalanche import (
     RWalkPlugin,
     SolvedHeadPlugin,
 )
-from rwalk_avalanche.bench.data import load_data
+from rwalk_avalanche.bench.paper.data import load_data
 
 STEPS, RATE = 50, 1e-4
 MEAN, DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])

@@ -7,9 +7,17 @@ release then refuses the state, where it would otherwise drop what it does not k
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 State = dict[str, Any]
+
+
+class Stateful(Protocol):
+    """A model, a plugin or a metric, as a checkpoint sees it."""
+
+    def state_dict(self) -> State: ...
+
+    def load_state_dict(self, state: State, /) -> object: ...
 
 
 def _regulariser_from_1(state: State) -> State:

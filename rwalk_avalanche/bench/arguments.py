@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__
-from ..results.names import METHODS
-from . import limits
-from .config import PAPER_METHODS
+from .methods import METHODS, PAPER_METHODS
+from .paper import limits
 
 # The flags that go into a configuration as they are, where given.
 SETTINGS = [
@@ -57,32 +56,38 @@ def _or_auto(parse: Callable[[str], Any]) -> Callable[[str], Any]:
 
 _COUNT, _POSITIVE, _SEED = _number(int, 0), _number(int, 1), _number(int, 0, 2**32 - 1)
 _HEADS = ("single", "multi")
+_COLUMNS_HELP = "of the table, such as lambda seeds average_accuracy training_seconds"
 
 
-# The settings that --search takes, each with its name in a configuration and its type.
-SEARCHABLE: dict[str, tuple[str, Callable[[str], Any]]] = {
-    "lambda": ("strength", _number(float, 0)),
-    "lr": ("lr", _number(float, 0)),
-    "alpha": ("alpha", _number(float, 0, 1)),
-    "eps": ("eps", _number(float, 1e-30)),
-    "delta-t": ("delta_t", _POSITIVE),
-    "repeats": ("repeats", _number(int, 1, limits.MAX_REPEATS)),
+_OPTIMIZERS = ("adam", "soap")
+# The settings that --search takes, each with the function that reads its values.
+_SEARCHABLE: dict[str, Callable[[str], Any]] = {
+    "lambda": _number(float, 0),
+    "lr": _number(float, 0),
+    "alpha": _number(float, 0, 1),
+    "eps": _number(float, 1e-30),
+    "delta-t": _POSITIVE,
+    "repeats": _number(int, 1, limits.MAX_REPEATS),
+    "optimizer": lambda text: _OPTIMIZERS[_OPTIMIZERS.index(text)],
 }
 
 
-def _searched(text: str) -> tuple[str, Any]:
-    """A setting with a list of values, or with a pair for the ends of a range."""
+def _searched(text: str) -> tuple[str, list[object] | tuple[float, float]]:
+    """Read a setting with a list of values, or with the ends of a range."""
     name, _, values = text.partition("=")
-    if name not in SEARCHABLE:
-        raise argparse.ArgumentTypeError(f"{name!r} is none of {', '.join(SEARCHABLE)}")
-    key, parse = SEARCHABLE[name]
+    if name not in _SEARCHABLE:
+        raise argparse.ArgumentTypeError(
+            f"{name!r} is none of {', '.join(_SEARCHABLE)}"
+        )
+    key, parse = name.replace("-", "_"), _SEARCHABLE[name]
     try:
         if ".." not in values:
-            return key, [*map(parse, values.split(","))]
+            return key, [parse(value) for value in values.split(",")]
         low, high = map(parse, values.split(".."))
-    except ValueError:
+        is_rising = 0 < low < high
+    except (ValueError, TypeError):
         raise argparse.ArgumentTypeError(f"cannot read the values of {text}") from None
-    if not 0 < low < high:
+    if not is_rising:
         raise argparse.ArgumentTypeError(f"the range of {text} must rise, from above 0")
     return key, (low, high)
 
@@ -175,7 +180,7 @@ def _shared_flags() -> argparse.ArgumentParser:
         help="steps a task",
     )
     add("--batch-size", type=_number(int, 1, limits.MAX_BATCH_SIZE), metavar="N")
-    add("--optimizer", choices=("adam", "soap"), help="soap is for convolutions")
+    add("--optimizer", choices=_OPTIMIZERS, help="soap is for convolutions")
     add("--lr", type=_number(float, 0), metavar="X", help="the learning rate")
     add("--schedule", choices=("constant", "cosine"))
     add("--augment", choices=("none", "shift", "shift-flip", "warp"))
@@ -187,12 +192,14 @@ def _shared_flags() -> argparse.ArgumentParser:
         nargs="*",
         metavar="NAME=VALUES",
         help="such as lr=0.001,0.003 or lambda=0.01..100; alone, it searches those two "
-        "around the recipe's",
+        "over the method's own ranges",
     )
     add("--trials", type=_POSITIVE, metavar="N", help="the most for a row (12)")
+    add("--search-steps", type=_POSITIVE, metavar="N", help="a task, in a trial")
     add("--search-seeds", type=_SEED, nargs="+", metavar="N", help="default: 100")
 
     add = parser.add_argument_group("running").add_argument
+    add("--columns", nargs="+", metavar="NAME", help=_COLUMNS_HELP)
     add("--seeds", type=_SEED, nargs="+", default=[0], metavar="N", help="default: 0")
     add(
         "--out",
@@ -254,4 +261,5 @@ def make_parser() -> argparse.ArgumentParser:
     add = command("report", "write tables and figures from a folder of results")
     add("folder", type=Path, metavar="DIR")
     add("--out", type=Path, metavar="DIR", help="default: DIR/report")
+    add("--columns", nargs="+", metavar="NAME", help=_COLUMNS_HELP)
     return parser

@@ -6,7 +6,6 @@ import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TextIO
 
 from .arguments import make_parser
@@ -16,27 +15,29 @@ if TYPE_CHECKING:
 
 
 def _train(args: Namespace) -> Results:
-    from .data import load_data
-    from .grid import plan
-    from .store import Store
-    from .sweep import sweep
+    from ..results.columns import check_columns
+    from .engine.store import Store
+    from .engine.table import DEFAULT_TRIALS, run_table
+    from .engine.workers import Cluster, workers_for
+    from .grid import rows_of
+    from .paper.data import load_data
 
-    with ExitStack() as stack:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("default", module="rwalk_avalanche")
-            warnings.showwarning = _show_warning
-            data = load_data(args.dataset, args.data_root)
-            runs = plan(args, data)
-        store, workers = Store(args.out), args.jobs
-        if args.scheduler:
-            from .cluster import connected
-
-            workers = stack.enter_context(connected(args.scheduler))
-        if args.search is None and args.trials is None and args.search_seeds is None:
-            return sweep(runs, store, workers)
-        from .grid_search import search_and_train
-
-        return search_and_train(args, data, store, workers)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("default", module="rwalk_avalanche")
+        warnings.showwarning = _show_warning
+        rows = rows_of(args, load_data(args.dataset, args.data_root))
+    check_columns(args.columns, [run.config for row in rows for run in row.final({})])
+    store, trials = Store(args.out), args.trials or DEFAULT_TRIALS
+    if not args.scheduler:
+        return run_table(rows, store, workers_for(args.jobs), trials=trials)
+    try:
+        from distributed import Client
+    except ImportError:
+        raise ValueError(
+            "--scheduler needs Dask: pip install 'dask[distributed]'"
+        ) from None
+    with Client(args.scheduler, set_as_default=False) as client:
+        return run_table(rows, store, Cluster(client), trials=trials)
 
 
 def _report(args: Namespace) -> Results:
@@ -45,7 +46,7 @@ def _report(args: Namespace) -> Results:
     results = load_results(args.folder)
     args.out = args.out or args.folder / "report"
     if results:
-        results.report(args.out)
+        results.report(args.out, args.columns)
     elif not results.failures:
         results.failures.append(f"no results in {args.folder}")
     return results
@@ -68,7 +69,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         results = (_report if args.command == "report" else _train)(args)
         failures = results.failures
         if results:
-            _say(f"{results.table()}\n\nFiles are in {args.out}", sys.stdout)
+            _say(
+                f"{results.table(args.columns)}\n\nFiles are in {args.out}", sys.stdout
+            )
     except (ValueError, OSError) as error:
         failures = [str(error)]
     except MemoryError as error:

@@ -3,44 +3,48 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
-from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from avalanche.benchmarks import CLScenario
+from avalanche.models import MultiTaskModule
+from avalanche.training.templates import SupervisedTemplate
+
+from .. import LossMaskPlugin, SolvedHeadPlugin, reference_accuracies, rwalk_metrics
 from ..core.checks import check_choice, check_count
+from ..core.no_trace import seeded
+from ..core.parameters import unwrap
 from ..results.collection import Results
-from ..results.files import file_stem, run_name, with_settings
-from . import user_training
-from .cluster import Cluster
-from .data_digest import digest_of_streams
-from .method import MakeStrategy, Method, as_method
-from .search import Choice, Search, choose, no_choice
-from .shipping import Shipped
-from .store import Store
-from .sweep import PlannedRun, Reference, Training, sweep
-from .user_training import Setting, benchmark_for
-from .validation import validation_stream
-from .workers import one_line
+from ..results.files import Settings, file_stem, run_name, with_settings
+from .engine.plan import Accuracies, Progress, Reference, Row, Run, Session, Training
+from .engine.shipping import Shipped
+from .engine.store import Store
+from .engine.table import DEFAULT_SEARCH_SEEDS, DEFAULT_TRIALS, run_table
+from .engine.workers import one_line, workers_for
+from .method import MakeStrategy, Method, as_method, new_strategy
+from .user_data import benchmark_for, check_streams, digest_of, validation_stream
 
 
 def compare(
     methods: Mapping[str, MakeStrategy | Method],
-    benchmark: Any,
+    benchmark: CLScenario | Callable[[int], CLScenario],
     *,
     seeds: Iterable[int] = (0,),
     head: str | None = None,
     reference: MakeStrategy | Method | None = None,
     intransigence: str = "last",
-    trials: int = 12,
-    search_seeds: Iterable[int] = (100,),
+    trials: int = DEFAULT_TRIALS,
+    search_seeds: Iterable[int] = DEFAULT_SEARCH_SEEDS,
     out: str | os.PathLike[str] = "results",
     resume: bool = False,
     jobs: int = 1,
     dataset: str | None = None,
     stream: str = "test",
-    train_options: Mapping[str, Any] | None = None,
+    train_options: Mapping[str, object] | None = None,
     progress: bool = True,
 ) -> Results:
     """Train each method with each seed, evaluating after every task.
@@ -52,6 +56,7 @@ def compare(
 
     :param methods: by name, functions that return a new strategy with a new model, or
         a :class:`Method` of such a function, its settings and its search.
+        :func:`baselines` makes those of known methods.
     :param benchmark: an Avalanche benchmark, or a function from the seed to one.
     :param seeds: each seeds Python, NumPy and torch before its strategy is made.
     :param head: as for :func:`rwalk_metrics`. It changes no method's training.
@@ -82,198 +87,224 @@ def compare(
         print(results)
         assert results.to_pandas().average_accuracy.min() > 0.85
     """
-    seeds, search_seeds = (
-        list(dict.fromkeys(check_count("a seed", seed) for seed in own))
-        for own in (seeds, search_seeds)
-    )
-    if not (seeds and search_seeds and isinstance(methods, Mapping) and methods):
-        raise ValueError("compare needs a seed, and a mapping from names to functions")
+    if not isinstance(methods, Mapping) or not methods:
+        raise ValueError("compare needs a mapping from names to functions")
     declared = {name: as_method(name, method) for name, method in methods.items()}
     joint = None if reference is None else as_method("reference", reference)
     if joint and joint.search:
         raise ValueError("the reference cannot have a search: give it settings")
     check_choice("head", head, (None, "single", "multi"))
     check_choice("intransigence", intransigence, ("last", "all"))
-    check_count("jobs", jobs, low=1)
     check_count("trials", trials, low=1)
-    store, options, cluster = (
-        Store(Path(out)),
-        dict(train_options or {}),
-        Cluster.from_joblib(),
-    )
-    ship = partial(Shipped, to_workers=jobs > 1 or cluster is not None)
-    train = partial(
-        sweep, workers=cluster or jobs, resume=resume, unit="task", progress=progress
-    )
-    validation = validation_stream(
-        _checked(benchmark_for(benchmark, 0), stream), stream
-    )
-    shared = {"dataset": dataset or "benchmark", "head": head}
-    planner = _Planner(ship(benchmark), shared, options)
-    shipped_joint = joint and ship(joint)
+    seeds, search_seeds = _checked_seeds(seeds), _checked_seeds(search_seeds)
+    workers = workers_for(check_count("jobs", jobs, low=1))
+    store, options = Store(Path(out)), dict(train_options or {})
+    ship = partial(Shipped, to_workers=workers.count > 1)
 
-    failures = []
+    planner = _Planner(ship(benchmark), dataset or "benchmark", head, stream, options)
+    references = {}
+    if joint:
+        shipped, last_only = ship(joint), intransigence == "last"
+        references = {s: planner.reference(shipped, s, last_only) for s in seeds}
+    rows, failures = [], []
     for name, method in declared.items():
         try:
-            planner.methods[name] = method, ship((method, options))
+            shipped = ship((method, options))
         except ValueError as error:  # one failed method must not cost the others
             failures.append(f"{name} failed: {one_line(error)}")
         else:
-            planner.check_settings(name)
-    searches = [
-        Search(
-            name, method.search, partial(planner.trial, name, search_seeds, validation)
-        )
-        for name, (method, _) in planner.methods.items()
-        if method.search
-    ]
-    joint_models = {
-        seed: planner.reference(
-            joint, shipped_joint, Setting(seed, head, stream), intransigence == "last"
-        )
-        for seed in seeds
-        if joint and shipped_joint
-    }
-    set_aside = 0
-    if searches and not resume:  # before the search, which may be interrupted too
-        settings = [Setting(seed, head, stream) for seed in seeds]
-        set_aside = planner.set_aside(store, settings, planner.methods)
-        settings = [Setting(seed, head, validation) for seed in search_seeds]
-        planner.set_aside(store.trials(), settings, [s.name for s in searches])
-        for reference_model in joint_models.values():
-            store.set_aside(reference_model.stem)
-    found, tried = choose(searches, trials, lambda runs: train(runs, store.trials()))
-    choices = {search.name: choice for search, choice in zip(searches, found)}
-    failures += [no_choice(name, tried) for name, own in choices.items() if own is None]
-
-    runs = []
-    for seed in seeds:
-        setting = Setting(seed, head, stream)
-        for name in planner.methods:
-            if choice := choices.get(name, Choice({}, {})):
-                run = planner.run(name, choice.settings, setting)
-                runs.append(
-                    run._replace(reference=joint_models.get(seed), search=choice.record)
-                )
-    results = train(runs, store)
-    results.reusable += set_aside
+            rows.append(planner.row(name, shipped, seeds, search_seeds, references))
+    results = run_table(
+        rows, store, workers, trials=trials, resume=resume, progress=progress
+    )
     results.failures[:0] = failures
-    results.trials = tried if searches else None
     return results
 
 
-class _Planner:
-    """Makes the runs of one call.
+def _checked_seeds(seeds: Iterable[int]) -> list[int]:
+    distinct = list(dict.fromkeys(check_count("a seed", seed) for seed in seeds))
+    if not distinct:
+        raise ValueError("compare needs a seed")
+    return distinct
 
-    :param shared: the settings that all of them have.
-    :ivar methods: by name, each as it was declared and as it is shipped.
-    """
+
+class _Scoring(NamedTuple):
+    """How a run is seeded and scored."""
+
+    seed: int
+    head: str | None
+    stream: str
+    is_trial: bool = False
+
+
+class _Planner:
+    """Turns the methods of one call into the engine's rows."""
 
     def __init__(
-        self, benchmark: Shipped, shared: dict[str, Any], options: Mapping[str, Any]
+        self,
+        benchmark: Shipped,
+        dataset: str,
+        head: str | None,
+        stream: str,
+        options: Mapping[str, object],
     ) -> None:
-        self._benchmark, self._shared, self._options = benchmark, shared, options
+        self._benchmark, self._dataset = benchmark, dataset
+        self._head, self._stream, self._options = head, stream, options
         self._digests: dict[tuple[int, str], tuple[str, int]] = {}
-        self.methods: dict[str, tuple[Method, Shipped]] = {}
+        first = benchmark_for(benchmark.open(), seed=0)
+        check_streams(first, stream)
+        self._validation = validation_stream(first, stream)
 
-    def check_settings(self, name: str) -> None:
-        """Refuse now what a result file could not hold."""
-        method = self.methods[name][0]
-        reserved = dict.fromkeys(["data_sha256", "stream", "method"], "")
-        config = {**self._shared, **reserved, "tasks": 1, "seed": 0}
-        with_settings(config, method.settings)
-        for key, values in method.search.items():
-            ends = getattr(values, "choices", None) or (
-                values if isinstance(values, Iterable) else [values.low]
+    def row(
+        self,
+        name: str,
+        shipped: Shipped,
+        seeds: list[int],
+        search_seeds: list[int],
+        references: Mapping[int, Reference],
+    ) -> Row:
+        """Plan one method, which is shipped with the options of ``train``."""
+        method, _ = shipped.open()
+
+        def run(chosen: Settings, scoring: _Scoring) -> Run:
+            config = {**self._config(name, scoring), **_describe(self._options)}
+            config = with_settings(config, {**method.settings, **chosen})
+            begin = partial(_begin, shipped, chosen, scoring)
+            training = Training(
+                file_stem(config), config["tasks"], begin, self._benchmark, name
             )
-            for value in ends:
-                with_settings(config, {key: value})
+            return Run(
+                run_name(name, self._head),
+                config,
+                training,
+                scoring.stream,
+                None if scoring.is_trial else references.get(scoring.seed),
+                seed_data=self._data(scoring.seed, scoring.stream)[0],
+            )
+
+        finals = [_Scoring(seed, self._head, self._stream) for seed in seeds]
+        trials = [_Scoring(s, self._head, self._validation, True) for s in search_seeds]
+        for key, values in method.search.items():  # refuse what no file could hold
+            for value in values if isinstance(values, list) else [values.low]:
+                run({key: value}, finals[0])
+        return Row(
+            name,
+            method.search or None,
+            trial=lambda chosen: [run(chosen, scoring) for scoring in trials],
+            final=lambda chosen: [run(chosen, scoring) for scoring in finals],
+        )
+
+    def reference(self, method: Shipped, seed: int, last_only: bool) -> Reference:
+        """Plan the joint models of one seed."""
+        scoring = _Scoring(seed, self._head, self._stream)
+        config = self._config("joint", scoring)
+        config["data_sha256"], _ = self._data(seed, self._stream)
+        config = with_settings(config, method.open().settings)
+        train = partial(_train_reference, method, scoring, last_only)
+        return Reference(config, last_only, train, self._benchmark)
+
+    def _config(self, name: str, scoring: _Scoring) -> Settings:
+        digest, tasks = self._data(0, scoring.stream)  # seed 0 names the family
+        if self._data(scoring.seed, scoring.stream)[1] != tasks:
+            raise ValueError("the benchmark must have as many tasks for every seed")
+        return {
+            "data_sha256": digest,
+            "tasks": tasks,
+            "stream": scoring.stream,
+            "dataset": self._dataset,
+            "head": self._head,
+            "method": name,
+            "seed": scoring.seed,
+        }
 
     def _data(self, seed: int, stream: str) -> tuple[str, int]:
-        """A digest of the seed's data, and its number of tasks."""
+        """Give a digest of the seed's data, and its number of tasks."""
         benchmark = self._benchmark.open()
         key = seed if callable(benchmark) else 0, stream
         if key not in self._digests:
-            streams = _checked(benchmark_for(benchmark, *key), stream).streams
-            train, test = list(streams["train"]), list(streams[stream])
-            self._digests[key] = digest_of_streams(train, test), len(train)
+            made = benchmark_for(benchmark, *key)
+            check_streams(made, stream)
+            self._digests[key] = digest_of(made, stream), len(list(made.train_stream))
         return self._digests[key]
 
-    def _config(self, name: str, setting: Setting) -> dict[str, Any]:
-        digest, tasks = self._data(0, setting.stream)  # seed 0 names the family
-        if self._data(setting.seed, setting.stream)[1] != tasks:
-            raise ValueError("the benchmark must have as many tasks for every seed")
-        data = {"data_sha256": digest, "tasks": tasks, "stream": setting.stream}
-        return {**data, **self._shared, "method": name, "seed": setting.seed}
 
-    def run(self, name: str, chosen: dict[str, Any], setting: Setting) -> PlannedRun:
-        """A method's run, with the settings that a search has ``chosen``."""
-        method, shipped = self.methods[name]
-        config = {**self._config(name, setting), **_describe(self._options)}
-        config = with_settings(config, {**method.settings, **chosen})
-        stem, run = file_stem(config), partial(
-            user_training.train, shipped, chosen, setting
-        )
-        training = Training(stem, config["tasks"], run, self._benchmark, name)
-        digest = self._data(setting.seed, setting.stream)[0]
-        return PlannedRun(
-            stem, run_name(name, setting.head), config, training, None, digest
-        )
-
-    def set_aside(
-        self, store: Store, settings: list[Setting], names: Iterable[str]
-    ) -> int:
-        """Set aside and count these methods' runs, whatever their searches chose."""
-        stored, count = list(store.results()), 0
-        for name, setting in product(names, settings):
-            fixed = self.run(name, {}, setting).config
-            searched = self.methods[name][0].search
-            for stem, result in stored:
-                config = result["config"]
-                if {k: v for k, v in config.items() if k not in searched} == fixed:
-                    store.set_aside(stem)
-                    count += 1
-        return count
-
-    def trial(
-        self, name: str, seeds: list[int], stream: str, chosen: dict[str, Any]
-    ) -> list[PlannedRun]:
-        """The runs that score one choice of settings."""
-        settings = (Setting(seed, self._shared["head"], stream, True) for seed in seeds)
-        return [self.run(name, chosen, setting) for setting in settings]
-
-    def reference(
-        self, joint: Method, shipped: Shipped, setting: Setting, last_only: bool
-    ) -> Reference:
-        """The joint models of one seed."""
-        digest, tasks = self._data(setting.seed, setting.stream)
-        config = {**self._config("joint", setting), "data_sha256": digest}
-        config = with_settings(config, joint.settings)
-        run = partial(user_training.train_reference, shipped, setting, last_only)
-        return Reference(
-            file_stem(config), config, tasks, last_only, run, self._benchmark
-        )
-
-
-def _describe(options: Mapping[str, Any]) -> dict[str, str]:
-    """``train_options`` as one setting. What is not a plain value counts by its key."""
+def _describe(options: Mapping[str, object]) -> Settings:
+    """Write ``train_options`` as one setting. An object counts by its key alone."""
+    if not options:
+        return {}
     plain = (bool, int, float, str, type(None))
     listed = (
         f"{key}={value}" if isinstance(value, plain) else key
         for key, value in sorted(options.items())
     )
-    return {"train_options": ", ".join(listed)} if options else {}
+    return {"train_options": ", ".join(listed)}
 
 
-def _checked(benchmark: Any, stream: str) -> Any:
-    streams = getattr(benchmark, "streams", {})
-    if "train" not in streams:
-        raise ValueError(f"the benchmark has no train stream: {benchmark!r}")
-    check_choice("stream", stream, streams)
-    tasks, tests = (len(list(streams[name])) for name in ("train", stream))
-    if tests < tasks and tests != 1:  # one for all is split by the tasks' classes
-        raise ValueError(
-            f"each of the {tasks} tasks needs a test set, and stream {stream!r} has "
-            f"{tests}"
+# ---------------------------------------------------------------------- on a worker
+
+
+@contextmanager
+def _begin(
+    method_and_options: Shipped,
+    chosen: Settings,
+    scoring: _Scoring,
+    benchmark: Shipped,
+    on_progress: Progress,
+) -> Iterator[Session]:
+    """Make a method's strategy, with the ``chosen`` settings beside its own."""
+    method, options = method_and_options.open()
+    seed, head, stream, is_trial = scoring
+    made = benchmark_for(benchmark.open(), seed, stream)
+    if is_trial and options.get("eval_streams"):  # which may be the test stream
+        options = {**options, "eval_streams": [made.streams[stream]]}
+    method = replace(method, settings={**method.settings, **chosen})
+
+    def report_the_task_before(k: int) -> None:
+        if k > 1:
+            on_progress(1)
+
+    with seeded(seed), new_strategy(method) as strategy:
+        (metric,) = rwalk_metrics(head=head, suffix="_compare")
+        strategy.evaluator.metrics = [*strategy.evaluator.metrics, metric]
+        yield Session(
+            strategy,
+            made,
+            {head: metric},
+            [stream],
+            options,
+            _loss_mask(strategy),
+            before_task=report_the_task_before,
         )
-    return benchmark
+
+
+def _loss_mask(strategy: SupervisedTemplate) -> str:
+    """Say what the loss covers, as far as this package's plugins and the model show."""
+
+    def plugins_of(*kinds: type) -> list[Any]:
+        return [p for p in strategy.plugins if set(kinds) & set(type(p).__mro__)]
+
+    heads = {mask.head for mask in plugins_of(LossMaskPlugin)}
+    if "multi" in heads or isinstance(unwrap(strategy.model), MultiTaskModule):
+        return "task"
+    if solved := plugins_of(SolvedHeadPlugin):
+        return "seen" if solved[0].has_replay(strategy) else "task"
+    return "seen" if heads else "none"
+
+
+def _train_reference(
+    method: Shipped,
+    scoring: _Scoring,
+    last_only: bool,
+    benchmark: Shipped,
+    on_progress: Progress,
+) -> Accuracies:
+    with ExitStack() as strategies:
+        return reference_accuracies(
+            lambda: strategies.enter_context(new_strategy(method.open())),
+            benchmark_for(benchmark.open(), scoring.seed),
+            head=scoring.head,
+            last_only=last_only,
+            stream=scoring.stream,
+            seed=scoring.seed,
+            progress=False,
+        )

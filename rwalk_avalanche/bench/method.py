@@ -20,7 +20,7 @@ from torch import nn
 from .._stored.pickles import public
 from ..core.checksums import tensors_checksum
 from ..core.parameters import as_real
-from .search import checked_space
+from .engine.search import checked_space
 
 MakeStrategy = Callable[..., SupervisedTemplate]
 

@@ -1,151 +1,247 @@
-"""From a configuration to one of Avalanche's strategies, with its model and plugins."""
+"""The table of methods: what each is called, how it is built, and what it searches.
+
+A new method is one entry of ``METHODS``. Nothing here loads torch until it builds one.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-from avalanche.core import SupervisedPlugin
-from avalanche.models.dynamic_modules import avalanche_model_adaptation
-from avalanche.training import DER, ER_ACE, Naive
-from avalanche.training import plugins as stock
-from avalanche.training.templates import SupervisedTemplate
-from torch import Tensor
+import rwalk_avalanche as rw
 
-from .. import (
-    ConvSOAP,
-    EWCPlusPlusPlugin,
-    ExemplarReplayPlugin,
-    GaussianReplayPlugin,
-    InMemoryPlugin,
-    LossMaskPlugin,
-    PathIntegralPlugin,
-    RWalkPlugin,
-    SolvedHeadPlugin,
-    random_shift_flip,
-    random_warp,
-)
-from .config import OWN_MEMORY, Config
-from .data import Data
-from .icarl import Distillation, NearestMean
-from .models import TaskHeads, build_model
-from .peers import GrowingMemory, SteadyLwF
-from .workers import Progress
+if TYPE_CHECKING:
+    from avalanche.core import BasePlugin
+    from avalanche.training.templates import SupervisedTemplate
+
+KRONECKER_LAMBDAS = 0.003, 3.0  # the range to search, in place of a diagonal's
+_SAMPLES_IN_A_GAUSSIAN = 18  # the room that one takes at the default rank
 
 
-def _small_shift(images: Tensor) -> Tensor:
-    return random_shift_flip(images, max(1, images.shape[-1] // 14), flip=False)
+@dataclass(frozen=True, kw_only=True)
+class MethodSettings:
+    """What a method is built from. None stands for the default, or for no such setting.
+
+    :ivar method: a key of ``METHODS``.
+    :ivar strength: λ, the weight of a penalty or of distillation.
+    :ivar exemplars: the stored samples of each class. Gaussians get as much room.
+    """
+
+    method: str
+    head: str
+    strength: float | str | None = None
+    alpha: float | None = None
+    delta_t: int | None = None
+    fisher: str | None = None
+    exemplars: int = 0
+    selection: str | None = None
+    mixing: str | None = None
+    repeats: int | str | None = None
+    eps: float | None = None
+    gaussians: bool | None = None
+    solved_head: bool | None = None
+
+    @property
+    def entry(self) -> Entry:
+        return JOINT if self.method == "joint" else METHODS[self.method]
+
+    @property
+    def name(self) -> str:
+        """Name the row: -K is Kronecker, -H a solved head, and -S or -G replay."""
+        name = self.entry.name
+        if self.fisher == "kronecker":
+            name += "-K"
+        if self.solved_head:
+            name += "-H"
+        if self.gaussians:
+            name += "-G"
+        elif self.exemplars and not self.entry.needs_exemplars:
+            name += "-S"
+        return name
+
+    @property
+    def lambdas(self) -> tuple[float, float] | None:
+        """Give the range in which to search λ, if the method has one."""
+        return KRONECKER_LAMBDAS if self.fisher == "kronecker" else self.entry.lambdas
+
+    @property
+    def replays(self) -> bool:
+        return bool(self.exemplars or self.gaussians)
+
+    @property
+    def loss_mask(self) -> str:
+        """Say what the loss covers: the ``task``, the classes ``seen``, or ``none``."""
+        if self.entry.loss_covers:
+            return self.entry.loss_covers
+        return "seen" if self.head == "single" and self.replays else "task"
+
+    def check(self) -> None:
+        """Refuse settings that do not go together."""
+        entry, is_single = self.entry, self.head == "single"
+        if entry.needs_exemplars and not (is_single and self.exemplars):
+            raise ValueError(f"{self.method} needs a single head, and exemplars")
+        if entry.needs_exemplars and (self.gaussians or self.solved_head):
+            raise ValueError(f"{self.method} takes no Gaussians and no solved head")
+        if self.solved_head and not is_single:
+            raise ValueError("a solved head needs a single head")
+        if self.fisher and "fisher" not in entry.settings:
+            raise ValueError(f"{self.method} has no Fisher to factor")
+
+    def given(self, *names: str) -> dict[str, Any]:
+        """Give those of these settings that are set, as keyword arguments."""
+        values = {name: getattr(self, name) for name in names}
+        return {name: value for name, value in values.items() if value is not None}
 
 
-AUGMENTATIONS: dict[str, Any] = {
-    "none": None,
-    "shift": _small_shift,
-    "shift-flip": random_shift_flip,
-    "warp": random_warp,
+class Parts(NamedTuple):
+    """What a method adds to a strategy, and the strategy's class if it is not Naive."""
+
+    plugins: Sequence[BasePlugin] = ()
+    criterion: Callable[..., object] | None = None
+    strategy: Callable[..., SupervisedTemplate] | None = None
+
+
+class Entry(NamedTuple):
+    """One method.
+
+    :ivar lambdas: the ends of the range in which to search λ, if it has one.
+    :ivar settings: those of :class:`MethodSettings` that it has, besides λ.
+    :ivar needs_exemplars: whether it is a way of replaying, whose parts include the
+        memory. Any other method gets ``ExemplarReplayPlugin`` if it has exemplars.
+    :ivar loss_covers: for a method with a loss of its own, ``"seen"`` or ``"none"``.
+    :ivar can_resume: whether the states of its plugins are all that it remembers.
+    """
+
+    name: str
+    build: Callable[[MethodSettings], Parts]
+    lambdas: tuple[float, float] | None = None
+    settings: tuple[str, ...] = ()
+    needs_exemplars: bool = False
+    loss_covers: str = ""
+    can_resume: bool = True
+
+
+def _regulariser(kind: Callable[..., BasePlugin], row: MethodSettings) -> Parts:
+    options = row.given(*row.entry.settings)
+    if "alpha" in options:
+        options["ewc_alpha"] = options.pop("alpha")
+    return Parts([kind(row.strength, **options)])
+
+
+def _built_in(row: MethodSettings) -> Parts:
+    from avalanche.training.plugins import RWalkPlugin
+
+    return _regulariser(RWalkPlugin, row)
+
+
+def _rivals() -> Any:
+    from . import rivals
+
+    return rivals
+
+
+def _lwf(row: MethodSettings) -> Parts:
+    return Parts([_rivals().LwF(row.strength, by_task=row.loss_mask == "task")])
+
+
+def _rwalk_and_lwf(row: MethodSettings) -> Parts:
+    distillation = _rivals().LwF(1, by_task=row.loss_mask == "task")
+    return Parts([*_regulariser(rw.RWalkPlugin, row).plugins, distillation])
+
+
+def _icarl(row: MethodSettings, by_nearest_mean: bool) -> Parts:
+    options = row.given("selection", "repeats")
+    replay = rw.ExemplarReplayPlugin(row.exemplars, mixing="pooled", **options)
+    plugins = [replay, _rivals().NearestMean(replay)] if by_nearest_mean else [replay]
+    return Parts(plugins, criterion=_rivals().ICaRLLoss())
+
+
+def _er_ace(row: MethodSettings) -> Parts:
+    return Parts(strategy=partial(_rivals().AsymmetricReplay, per_class=row.exemplars))
+
+
+def _der(row: MethodSettings) -> Parts:
+    kind = partial(_rivals().DarkReplay, per_class=row.exemplars, alpha=row.strength)
+    return Parts(strategy=kind)
+
+
+_WINDOW = "alpha", "delta_t"
+_RWALK = *_WINDOW, "fisher", "eps"
+_ICARL = partial(Entry, needs_exemplars=True, loss_covers="seen")
+_OWN_BUFFER = partial(Entry, needs_exemplars=True, can_resume=False)
+
+METHODS = {
+    "vanilla": Entry("Vanilla", lambda row: Parts()),
+    "ewc": Entry(
+        "EWC++",
+        lambda row: _regulariser(rw.EWCPlusPlusPlugin, row),
+        lambdas=(0.3, 1e6),
+        settings=(*_WINDOW, "fisher"),
+    ),
+    "pi": Entry(
+        "PI",
+        lambda row: _regulariser(rw.PathIntegralPlugin, row),
+        lambdas=(0.001, 10.0),
+        settings=("eps",),
+    ),
+    "rwalk": Entry(
+        "RWalk", lambda row: _regulariser(rw.RWalkPlugin, row), (0.01, 10.0), _RWALK
+    ),
+    "rwalk+lwf": Entry(
+        "RWalk+LwF", _rwalk_and_lwf, (0.01, 10.0), _RWALK, can_resume=False
+    ),
+    "icarl-hb1": _ICARL("iCaRL-hb1", partial(_icarl, by_nearest_mean=False)),
+    "icarl": _ICARL("iCaRL", partial(_icarl, by_nearest_mean=True)),
+    "builtin": Entry(
+        "Built-in RWalk", _built_in, (0.01, 10.0), _WINDOW, can_resume=False
+    ),
+    "lwf": Entry("LwF", _lwf, (0.03, 30.0), can_resume=False),
+    "er-ace": _OWN_BUFFER("ER-ACE", _er_ace, loss_covers="none"),
+    "der++": _OWN_BUFFER("DER++", _der, (0.01, 10.0), loss_covers="none"),
+    "gdumb": _OWN_BUFFER("GDumb", lambda row: Parts([_rivals().GDumb(row.exemplars)])),
 }
+JOINT = Entry("Joint", lambda row: Parts(), loss_covers="none")  # the reference masks
+PAPER_METHODS = ["vanilla", "ewc", "pi", "rwalk", "icarl-hb1", "icarl", "builtin"]
 
 
-class CosineRate(SupervisedPlugin):
-    """Lowers the learning rate from ``rate`` to zero over each task."""
-
-    def __init__(self, rate: float) -> None:
-        super().__init__()
-        self.rate = rate
-
-    def before_training_epoch(
-        self, strategy: SupervisedTemplate, **kwargs: Any
-    ) -> None:
-        for group in strategy.optimizer.param_groups:
-            group["lr"] = group["initial_lr"] = self.rate
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR
-        self._schedule = schedule(strategy.optimizer, len(strategy.dataloader))
-
-    def after_update(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
-        self._schedule.step()
-
-
-class StepCounter(SupervisedPlugin):
-    """Calls a function after each training step."""
-
-    def __init__(self, on_step: Progress) -> None:
-        super().__init__()
-        self.on_step, self.in_trials = on_step, False
-
-    def after_training_iteration(
-        self, strategy: SupervisedTemplate, **kwargs: Any
-    ) -> None:
-        self.on_step()
-
-
-def _regulariser(config: Any) -> list[SupervisedPlugin]:
-    windowed = config.strength, config.alpha, config.delta_t
-    eps = {} if config.eps is None else {"eps": config.eps}
-    makers = {
-        "rwalk": partial(RWalkPlugin, *windowed, fisher=config.fisher, **eps),
-        "ewc": partial(EWCPlusPlusPlugin, *windowed, fisher=config.fisher),
-        "pi": partial(PathIntegralPlugin, config.strength, **eps),
-        "builtin": partial(stock.RWalkPlugin, *windowed),
-        "lwf": partial(SteadyLwF, config.strength),
-    }
-    return [makers[config.method]()] if config.method in makers else []
-
-
-def _memory(config: Any, benchmark: Any) -> list[SupervisedPlugin]:
-    if config.method in OWN_MEMORY:
-        gdumb = [stock.GDumbPlugin()] if config.method == "gdumb" else []
-        return [*gdumb, GrowingMemory(config.exemplars, benchmark.train_stream)]
-    if not config.exemplars:
-        return [GaussianReplayPlugin()] if config.gaussians else []
-    replay = ExemplarReplayPlugin(
-        config.exemplars, config.selection, config.mixing, repeats=config.repeats
-    )
-    return [replay, NearestMean(replay)] if config.is_icarl else [replay]
-
-
-def _optimizer(config: Config, model: torch.nn.Module) -> torch.optim.Optimizer:
-    if config.optimizer == "soap":
-        return ConvSOAP(model.parameters(), config.lr)
-    return torch.optim.Adam(model.parameters(), config.lr, fused=True)
-
-
-def make_strategy(
-    config: Config,
-    data: Data,
-    benchmark: Any,
-    on_step: Progress,
-    metrics: Sequence[Any] = (),
+def build_strategy(
+    row: MethodSettings,
+    *,
+    plugins: Sequence[BasePlugin] | None = None,
+    masks_loss: bool = True,
+    **arguments: Any,
 ) -> SupervisedTemplate:
-    """A new strategy, with a model drawn from torch's current random state."""
-    model: Any = build_model(config.model, data.x.shape[1:], data.classes)
-    model.bf16, augment = config.bf16, AUGMENTATIONS[config.augment]
-    kind: Any = {"er-ace": ER_ACE, "der++": partial(DER, alpha=config.strength)}.get(
-        config.method, Naive
-    )
-    if kind is not Naive:  # it adds stored samples after the batch is augmented
-        model.augment, augment = augment, None
-    if config.has_task_heads:  # built beforehand: the built-in fails on a new head
-        model = TaskHeads(model)
-        for experience in benchmark.train_stream:
-            avalanche_model_adaptation(model, experience)
-    model = model.to(config.device, memory_format=torch.channels_last)
+    """Make the method's strategy.
 
-    plugins = [*_regulariser(config), *_memory(config, benchmark)]
-    plugins += [SolvedHeadPlugin()] if config.solved_head else []
-    has_own_loss = kind is not Naive or config.is_icarl or config.has_task_heads
-    if not has_own_loss and config.method != "joint":
-        plugins.append(LossMaskPlugin(config.head))
-    # The data has been loaded under the runner's own limit.
-    plugins.append(InMemoryPlugin(augment, steps=config.steps, max_bytes=2**62))
-    plugins += [CosineRate(config.lr)] if config.schedule == "cosine" else []
-    return kind(
-        model=model,
-        optimizer=_optimizer(config, model),
-        criterion=Distillation() if config.is_icarl else torch.nn.CrossEntropyLoss(),
-        train_mb_size=config.batch_size,
-        eval_mb_size=256,
-        device=config.device,
-        plugins=[*plugins, StepCounter(on_step)],
-        evaluator=stock.EvaluationPlugin(list(metrics), collect_all=False),
-    )
+    :param plugins: go after the method's own.
+    :param masks_loss: False for a model whose heads keep the tasks apart themselves.
+    :param arguments: the other keyword arguments of ``Naive``.
+    """
+    from avalanche.training import Naive
+
+    parts = row.entry.build(row)
+    added = list(parts.plugins)
+    if row.replays and not row.entry.needs_exemplars:
+        added.append(_memory(row))
+    if row.solved_head:
+        added.append(rw.SolvedHeadPlugin())
+    if masks_loss and not row.entry.loss_covers:
+        has_one_softmax = row.loss_mask == "seen" or row.solved_head
+        added.append(rw.LossMaskPlugin("single" if has_one_softmax else "multi"))
+    if parts.criterion is not None:
+        arguments["criterion"] = parts.criterion
+    return (parts.strategy or Naive)(plugins=[*added, *(plugins or ())], **arguments)
+
+
+def _memory(row: MethodSettings) -> BasePlugin:
+    if not row.gaussians:
+        options = row.given("selection", "mixing", "repeats")
+        return rw.ExemplarReplayPlugin(row.exemplars, **options)
+    if not row.exemplars:
+        return rw.GaussianReplayPlugin()
+    if row.exemplars < 2:
+        raise ValueError("a Gaussian takes the room of at least 2 exemplars")
+    parts = max(1, row.exemplars // _SAMPLES_IN_A_GAUSSIAN)
+    return rw.GaussianReplayPlugin(parts, rank=row.exemplars // parts - 2)

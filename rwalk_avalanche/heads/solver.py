@@ -158,7 +158,7 @@ class HeadSolver:
         weights, biases = statistics.discriminant()
         seen = self.seen_classes()
         _check_width(head, seen[-1])
-        means = statistics.means[seen].cpu().double()
+        means = statistics.means[seen].to(weights.device).double()
         own_logit = float(((means * weights).sum(1) + biases).mean())
         scale = most_logit / own_logit if own_logit > most_logit else 1
         head.weight[seen] = (scale * weights).to(head.weight)

@@ -17,12 +17,16 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..core import ranks
-from ..core.kronecker.factors import eigen
 
 # The ridges that the drift's fit chooses among, as shares of a's mean variance.
 _RIDGES = torch.logspace(-6, 3, 28, dtype=torch.float64, device="cpu")
 # Classes without a spread of their own get this share of the spread between them.
 _LEAST_SPREAD = 1e-3
+
+
+def _in_double(tensor: Tensor) -> Tensor:
+    """Copy it for a solver. Of the accelerators, only CUDA's all have doubles."""
+    return tensor.double() if tensor.is_cuda else tensor.cpu().double()
 
 
 class Drift(NamedTuple):
@@ -68,8 +72,8 @@ class ClassStatistics(NamedTuple):
         s is as if there were one more sample for each feature, of the mean variance.
         The logits have a mean of zero for any input, so the largest is never below 0.
         """
-        means = self.means[self.counts > 0].cpu().double()
-        covariance, centre = self.covariance.cpu().double(), means.mean(0)
+        means = _in_double(self.means[self.counts > 0])
+        covariance, centre = _in_double(self.covariance), means.mean(0)
         spread = _LEAST_SPREAD * (means - centre).square().mean()
         variance = float(covariance.diagonal().mean().maximum(spread)) or 1.0
         ridge = variance * len(covariance) / int(self.counts.sum())
@@ -126,12 +130,13 @@ class FeatureSums:
         covariance = (products[1:, 1:] / count).addr_(means, means, alpha=-1)
         of_a, cross = covariance[:width].split(width, 1)
         of_change = covariance[width:, width:]
-        variances, axes = eigen(of_a)
+        variances, axes = torch.linalg.eigh(_in_double(of_a))
+        variances = variances.clamp(min=0)
         along_axes = axes.to(cross).T @ cross
-        ridges = (float(variances.mean()) or 1.0) * _RIDGES[:, None]
+        ridges = (float(variances.mean()) or 1.0) * _RIDGES.to(variances)[:, None]
         inverses = 1 / (variances + ridges)  # a row for each ridge
         gains = inverses * (2 - variances * inverses)
-        explained = gains @ along_axes.square().sum(1).cpu().double()
+        explained = gains @ _in_double(along_axes.square().sum(1))
         free_share = 1 - (1 + (variances * inverses).sum(1)) / count
         noise = torch.finfo(cross.dtype).eps * float(of_change.trace())
         unexplained = (float(of_change.trace()) - explained).clamp(min=noise)

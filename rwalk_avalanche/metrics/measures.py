@@ -103,6 +103,37 @@ def average_accuracy(accuracy: Matrix, k: int | None = None) -> float:
     return fmean(entry(accuracy, k, j) for j in range(1, k + 1))
 
 
+def average_incremental_accuracy(accuracy: Matrix, k: int | None = None) -> float:
+    """Compute the mean of A_1 to A_k (Rebuffi et al., 2017), the first task included.
+
+    :param k: the number of tasks trained, by default all.
+
+    Example::
+
+        assert average_incremental_accuracy([[1.0], [0.5, 1.0]]) == 0.875
+    """
+    tasks = range(1, _resolve(accuracy, k) + 1)
+    return fmean(average_accuracy(accuracy, trained) for trained in tasks)
+
+
+def backward_transfer(accuracy: Matrix, k: int | None = None) -> float:
+    """Compute the mean of a[k][j] − a[j][j] over j < k (Lopez-Paz and Ranzato, 2017).
+
+    It is below 0 where tasks have got worse since they were trained.
+
+    :param k: the number of tasks trained, by default all. It is undefined for one.
+
+    Example::
+
+        assert backward_transfer([[1.0], [0.75, 1.0]]) == -0.25
+    """
+    k = _resolve(accuracy, k)
+    if k == 1:
+        raise ValueError("backward transfer is undefined at k=1: it needs two tasks")
+    changes = (entry(accuracy, k, j) - entry(accuracy, j, j) for j in range(1, k))
+    return _direction(accuracy) * fmean(changes)
+
+
 def forgetting_of(accuracy: Matrix, k: int, j: int) -> float:
     """f_j^k = max over j ≤ l < k of a[l][j], less a[k][j]."""
     now, sign = entry(accuracy, k, j), _direction(accuracy)

@@ -55,7 +55,9 @@ def rwalk_metrics(
     Each evaluation of a stream emits what can be computed of::
 
         AverageAccuracy/eval_phase/test_stream
+        AverageIncrementalAccuracy/eval_phase/test_stream
         AverageForgetting/eval_phase/test_stream
+        BackwardTransfer/eval_phase/test_stream
         TaskForgetting/eval_phase/test_stream/Exp000
         Intransigence/eval_phase/test_stream
 
@@ -370,10 +372,14 @@ class RWalkMetrics(VersionedPickle, PluginMetric):
         history, matrix = self._history, self._history.matrix(stream)
         k = len(matrix)
         wanted: dict[tuple[str, str], Callable[[], float]] = {
-            ("AverageAccuracy", ""): partial(measures.average_accuracy, matrix)
+            ("AverageAccuracy", ""): partial(measures.average_accuracy, matrix),
+            ("AverageIncrementalAccuracy", ""): partial(
+                measures.average_incremental_accuracy, matrix
+            ),
         }
         if k > 1:
             wanted["AverageForgetting", ""] = partial(measures.forgetting, matrix)
+            wanted["BackwardTransfer", ""] = partial(measures.backward_transfer, matrix)
         positions = [task["position"] for task in history.tasks]
         numbers = positions if len(set(positions)) == k else range(k)
         for j, number in enumerate(numbers[:-1], 1):

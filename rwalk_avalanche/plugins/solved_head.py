@@ -61,10 +61,8 @@ class SolvedHeadPlugin(SolverHolder, LossShaper):
         """Let the head predict among the classes that will train."""
         self._chunks_seen = count_chunk(strategy.experience, self._chunks_seen)
         data, solver = whole_task(strategy.experience).dataset, self._solver
-        buffers = buffers_of(strategy)
-        mixers = [p for p in strategy.plugins if ClassMixer in type(p).__mro__]
-        self._has_replay = bool(buffers or mixers)
-        self._exemplars = [buffer for buffer in buffers if len(buffer)]
+        self._has_replay = self.has_replay(strategy)
+        self._exemplars = [buffer for buffer in buffers_of(strategy) if len(buffer)]
         if len(data) and (self._chunks_seen == 1 or solver.classes is None):
             classes = {label for _, label in classes_needed_by(self, strategy, data)}
             if self._has_replay:
@@ -72,6 +70,12 @@ class SolvedHeadPlugin(SolverHolder, LossShaper):
             solver.begin_task(StrategySamples(strategy, data))
             solver.train_on(strategy.model, classes)
         self._wrap_criterion(strategy)
+
+    @staticmethod
+    def has_replay(strategy: Strategy) -> bool:
+        """Tell whether old classes are replayed, and so stay in the loss."""
+        has_mixer = any(ClassMixer in type(p).__mro__ for p in strategy.plugins)
+        return has_mixer or bool(buffers_of(strategy))
 
     def _shapes_loss(self) -> bool:
         return not self._has_replay and self._solver.classes is not None

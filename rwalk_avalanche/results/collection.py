@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from .files import load_result
+from .columns import check_columns
+from .files import Result, load_result
+from .names import full_name
+from .rows import sections
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-class Results(list):
+class Results(list[Result]):
     """What :func:`compare` and :func:`load_results` return: a list of loaded results.
 
     :ivar failures: a message for each run or file that failed.
@@ -23,10 +26,10 @@ class Results(list):
     :ivar trials: the validation runs of any search, as results of their own.
     """
 
-    def __init__(self, results: Iterable[dict[str, Any]] = ()) -> None:
+    def __init__(self, results: Iterable[Result] = ()) -> None:
         super().__init__(results)
         self.failures: list[str] = []
-        self.reused: list[dict[str, Any]] = []
+        self.reused: list[Result] = []
         self.reusable = 0
         self.trials: Results | None = None
 
@@ -37,12 +40,17 @@ class Results(list):
         self.reused += other.reused
         self.reusable += other.reusable
 
-    def table(self) -> str:
-        """The means over seeds as text, and which runs were reused."""
-        from .names import full_name
-        from .summary import sections
+    def table(self, columns: Sequence[str] | None = None) -> str:
+        """Write the means over seeds as text, and say which runs were reused.
+
+        :param columns: the names of settings, or ``steps``, ``trials``, ``loss_mask``,
+            ``seeds``, ``p``, ``training_seconds``, ``carried_bytes``, ``published``, or
+            a measure as :meth:`to_pandas` names it.
+        """
         from .tables import as_text
 
+        if self:
+            check_columns(columns, (run["config"] for run in self))
         seeds = defaultdict(set)
         for run in self.reused:
             seeds[full_name(run)].add(run["config"]["seed"])
@@ -54,7 +62,9 @@ class Results(list):
         if self.trials and self.trials.failures:
             count, first = len(self.trials.failures), self.trials.failures[0]
             lines.append(f"The search went on past {count} failed, such as: {first}")
-        return "\n".join([as_text(sections(self)) if self else "No results.", *lines])
+        return "\n".join(
+            [as_text(sections(self), columns) if self else "No results.", *lines]
+        )
 
     def __str__(self) -> str:
         return "\n".join([self.table(), *(f"Error: {text}" for text in self.failures)])
@@ -62,27 +72,32 @@ class Results(list):
     __repr__ = __str__
 
     def to_pandas(self, by_seed: bool = False) -> pd.DataFrame:
-        """Settings and measures, as fractions: for each row, or else for each run."""
+        """Give settings and measures, as fractions, for each row or each run."""
         import pandas as pd
 
-        from .summary import sections
         from .tables import row_records, run_records
 
         return pd.DataFrame(
             run_records(self) if by_seed else row_records(sections(self))
         )
 
-    def report(self, folder: str | os.PathLike[str]) -> None:
-        """Write tables as Markdown, LaTeX and CSV, and figures as PNG and PDF."""
+    def report(
+        self, folder: str | os.PathLike[str], columns: Sequence[str] | None = None
+    ) -> None:
+        """Write tables as Markdown, LaTeX and CSV, and figures as PNG and PDF.
+
+        :param columns: as for :meth:`table`. The CSV files have them all.
+        """
         from .report import write_report
 
         if not self:
             raise ValueError("there are no results to report")
-        write_report(self, Path(folder))
+        check_columns(columns, (run["config"] for run in self))
+        write_report(self, Path(folder), columns)
 
 
 def could_have_reused(count: int) -> str:
-    """What ``compare`` says of stored runs that it trains again."""
+    """Say that ``compare`` trains stored runs again."""
     return (
         f"{count} stored {'run' if count == 1 else 'runs'} could have been reused, "
         f"with resume=True. A file that a new run replaces moves to earlier/."
@@ -90,7 +105,7 @@ def could_have_reused(count: int) -> str:
 
 
 def load_results(folder: str | os.PathLike[str]) -> Results:
-    """All the result files in a folder. Those that cannot be read are in ``failures``.
+    """Read all result files of a folder. Those that cannot be are in ``failures``.
 
     Example::
 

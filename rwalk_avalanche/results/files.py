@@ -27,6 +27,9 @@ from ..metrics.measures import (
     intransigence,
 )
 
+Result = dict[str, Any]  # the content of a result file
+Settings = dict[str, Any]  # its "config": numbers, strings and lists, by name
+
 # A file of accuracies stays at version 1, which every release reads. Version 2 holds a
 # user's own score.
 ACCURACY_VERSION, SCORE_VERSION = 1, 2
@@ -240,7 +243,7 @@ def _check(result: dict[str, Any]) -> None:
     average_accuracy(accuracy)  # it refuses an empty matrix
     if result["reference"] is not None:
         intransigence(accuracy, result["reference"])
-    for cost in "training_seconds", "carried_bytes":
+    for cost in "training_seconds", "carried_bytes", "steps_a_task":
         if result.get(cost) is not None:
             check_number(cost, result[cost])
     search = result.get("search") or {"trials": 1, "searched": [], "at_edge": []}

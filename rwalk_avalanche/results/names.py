@@ -2,23 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+import re
 
-# The runner's methods, in the order of tables, with their names in result files.
-METHODS = {
-    "vanilla": "Vanilla",
-    "ewc": "EWC",
-    "pi": "PI",
-    "rwalk": "RWalk",
-    "icarl-hb1": "iCaRL-hb1",
-    "icarl": "iCaRL",
-    "builtin": "Built-in RWalk",
-    "lwf": "LwF",
-    "er-ace": "ER-ACE",
-    "der++": "DER++",
-    "gdumb": "GDumb",
-}
+from .files import Result, Settings
+
+# The order of the paper's table. The runner's other methods follow, by name.
+_PAPER_ORDER = ["vanilla", "ewc", "pi", "rwalk", "icarl-hb1", "icarl", "builtin"]
 PROTOCOLS = (
     "Multi-head",
     "Multi-head, with stored samples",
@@ -41,53 +30,86 @@ _HEADERS = {
 }
 
 
-def is_runners(run: Mapping[str, Any]) -> bool:
-    """Whether ``rwalk-bench`` made the run."""
-    return "recipe" in run["config"] and run["config"].get("method") in METHODS
+def is_runners(run: Result) -> bool:
+    """Tell whether ``rwalk-bench`` made the run."""
+    return run["config"].keys() >= {"recipe", "validation", "class_order_seed"}
 
 
-def _head_suffix(run: Mapping[str, Any]) -> str:
+def method_name(run: Result) -> str:
+    """Give the run's name, without its head."""
+    name = run["name"].removesuffix(_head_suffix(run))
+    if is_runners(run):  # files up to 0.3.0 have "EWC"
+        return re.sub(r"^EWC(?!\+)", "EWC++", name)
+    return name
+
+
+def full_name(run: Result) -> str:
+    """Give the method's name, with the head."""
+    return method_name(run) + _head_suffix(run)
+
+
+def _head_suffix(run: Result) -> str:
     head = run["config"].get("head")
     return f", {head}-head" if head else ""
 
 
-def method_name(run: Mapping[str, Any]) -> str:
-    """The run's name, without its head. The runner's EWC is EWC++."""
-    name = run["name"].removesuffix(_head_suffix(run))
-    return name.replace("EWC", "EWC++", 1) if is_runners(run) else name
-
-
-def full_name(run: Mapping[str, Any]) -> str:
-    """The method's name, with the head."""
-    return method_name(run) + _head_suffix(run)
-
-
-def revision_of(config: Mapping[str, Any]) -> int | None:
-    """How many corrections have changed the numbers of such a row of the runner."""
-    method = config["method"]
-    corrections = [
-        # In 0.3.0: the loss of its extra pass, of future classes, and of the teacher.
-        method == "builtin" and config["head"] == "single",
-        method in ("icarl", "icarl-hb1", "er-ace"),
-        method == "lwf" and not config["model"].endswith("mlp"),
-        config.get("optimizer") == "soap",
-        config.get("lambda") == "auto"
-        and bool(config.get("exemplars") or config.get("gaussians")),
-    ]
-    # After 0.3.0: the factors, their mean over tasks, and BatchNorm.
-    is_kronecker = config.get("fisher") == "kronecker"
-    return any(corrections) + 2 * is_kronecker or None
-
-
-def protocol(run: Mapping[str, Any]) -> str:
-    """One of ``PROTOCOLS``."""
+def protocol(run: Result) -> str:
+    """Give the run's group in a table, which is one of ``PROTOCOLS``."""
     config = run["config"]
     if is_runners(run) and config.get("gaussians"):
-        return PROTOCOLS[-1]
-    start = {"multi": 0, "single": 2}.get(config.get("head"), 4)
-    return PROTOCOLS[start + (is_runners(run) and bool(config.get("exemplars")))]
+        return "With draws from Gaussians"
+    if not config.get("head"):
+        return "All outputs"
+    stored = ", with stored samples" if is_runners(run) and config["exemplars"] else ""
+    return f"{config['head'].capitalize()}-head{stored}"
+
+
+def table_order(run: Result) -> tuple[object, ...]:
+    """Sort by protocol, then the runner's methods, and users' as they come."""
+    config, group = run["config"], PROTOCOLS.index(protocol(run))
+    if not is_runners(run):
+        return group, len(_PAPER_ORDER) + 1
+    method, strength = config["method"], config.get("lambda") or 0
+    is_papers = method in _PAPER_ORDER
+    return (
+        group,
+        _PAPER_ORDER.index(method) if is_papers else len(_PAPER_ORDER),
+        method_name(run),
+        config["exemplars"],
+        -1 if strength == "auto" else strength,
+        config["steps"],
+    )
+
+
+def revision_of(config: Settings) -> int | None:
+    """Count the corrections that have changed the numbers of a row of the runner."""
+    method, is_single = config["method"], config["head"] == "single"
+    replays = bool(config.get("exemplars") or config.get("gaussians"))
+    in_0_3_0 = [
+        method == "builtin" and is_single,  # the loss of its extra pass
+        method in ("icarl", "icarl-hb1", "er-ace"),  # classes still to come
+        method == "lwf"
+        and not config["model"].endswith("mlp"),  # its teacher's dropout
+        config.get("optimizer") == "soap",
+        config.get("lambda") == "auto" and replays,
+    ]
+    in_0_4_0 = [
+        config.get("fisher") == "kronecker",
+        method == "er-ace",  # its cosine head
+        method == "lwf" and not (is_single and replays),  # a softmax for each head
+        method == "builtin" and is_single and not replays,  # the task's own loss
+    ]
+    return any(in_0_3_0) + 2 * any(in_0_4_0) or None
 
 
 def header(setting: str) -> str:
-    """The heading of a setting's column."""
+    """Give the heading of a setting's column."""
     return _HEADERS.get(setting, setting.replace("_", " ").capitalize())
+
+
+def setting_text(value: object) -> str:
+    """Write a setting as a cell, with no digit lost."""
+    if isinstance(value, float):
+        short = f"{value:g}"
+        return short if float(short) == value else repr(value)
+    return "" if value is None else str(value)

@@ -31,7 +31,9 @@ def published(config: Mapping[str, Any]) -> tuple[float, ...] | None:
     model = config.get("model", "").replace("author-", "")
     setting = _SETTINGS.get((config.get("dataset", ""), config["tasks"], model))
     changed = config.get("validation") or config.get("class_order_seed") is not None
-    changed = changed or config.get("fisher") == "kronecker"
+    changed = (
+        changed or config.get("fisher") == "kronecker" or config.get("solved_head")
+    )
     if not setting or changed or config.get("gaussians") or "recipe" not in config:
         return None
     (budget, column), exemplars = setting, config.get("exemplars", 0)

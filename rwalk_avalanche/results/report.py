@@ -1,4 +1,4 @@
-"""A folder of tables and figures."""
+"""A folder of tables, and of the figures that compare methods."""
 
 from __future__ import annotations
 
@@ -15,26 +15,27 @@ from matplotlib.figure import Figure
 
 from .._atomic import atomic_write
 from . import tables
-from .cells import setting_text
-from .files import slug
-from .names import full_name
-from .plots import plot_matrix, plot_measures, plot_plane, plot_tasks
-from .summary import Run, TableRow, differing_settings, sections
+from .columns import settings_that_vary
+from .files import Result, slug
+from .names import full_name, setting_text
+from .plots import plot_measures, plot_plane
+from .rows import TableRow, sections
 
+# What any release's report has drawn, and so a new one may remove.
 _FIGURE = re.compile(
     r"\d+-[^/]*/(measures|plane|(matrix|tasks)-\d+)(-[^/]*)?\.(png|pdf)"
 )
 _MOST_ROWS_DRAWN = 100  # in one table; a larger sweep is for pandas
 
 
-def write_report(results: Sequence[Run], out: Path) -> None:
+def write_report(results: Sequence[Result], out: Path, columns: tables.Names) -> None:
     """Write the tables, and a folder of figures for each, over an older report."""
     found = sections(results)
     distinct = [run for rows in found.values() for row in rows for run in row.runs]
     for name, text in {
-        "table.md": tables.as_markdown(found),
+        "table.md": tables.as_markdown(found, columns),
+        "table.tex": tables.as_latex(found, columns),
         "table.csv": tables.as_csv(tables.row_records(found)),
-        "table.tex": tables.as_latex(found),
         "runs.csv": tables.as_csv(tables.run_records(distinct)),
     }.items():
         with atomic_write(out / name) as file:
@@ -56,29 +57,21 @@ def _remove_old_figures(out: Path) -> None:
                 path.parent.rmdir()
 
 
-def labelled(rows: Sequence[TableRow]) -> dict[str, TableRow]:
-    """Each row by its name, with the settings that tell it from its namesakes."""
-    namesakes = defaultdict(list)
-    for row in rows:
-        namesakes[full_name(row.runs[0])].append(row)
+def labelled(rows: Sequence[TableRow]) -> dict[str, list[Result]]:
+    """Give each row's runs, by its name and what tells it from its namesakes."""
     labels = {}
-    for name, group in namesakes.items():
-        keys = differing_settings(group)
-        keys = [
-            key for key in keys if len({repr(r.config.get(key)) for r in group}) > 1
-        ]
-        for row in group:
-            notes = (
-                f"{'λ' if k == 'lambda' else k} "
-                f"{setting_text(row.config.get(k)) or 'none'}"
-                for k in keys
-            )
-            labels[", ".join([name, *notes])] = row
+    for row in rows:
+        name = full_name(row.first)
+        namesakes = [other for other in rows if full_name(other.first) == name]
+        for key in settings_that_vary(namesakes):
+            value = setting_text(row.config.get(key)) or "none"
+            name += f", {'λ' if key == 'lambda' else key} {value}"
+        labels[name] = row.runs
     return labels
 
 
 def save_figure(figure: Figure, folder: Path, name: str) -> None:
-    """As PNG, and as PDF with fonts that publishers accept."""
+    """Save it as PNG, and as PDF with fonts that publishers accept."""
     folder.mkdir(parents=True, exist_ok=True)
     figure.savefig(folder / f"{name}.png", dpi=130)
     with rc_context({"pdf.fonttype": 42}):
@@ -86,18 +79,16 @@ def save_figure(figure: Figure, folder: Path, name: str) -> None:
 
 
 def _draw(rows: Sequence[TableRow], folder: Path) -> None:
-    named = labelled(rows)
-    for head in {row.config.get("head") for row in rows}:
-        chosen = {n: row for n, row in named.items() if row.config.get("head") == head}
+    by_head = defaultdict(list)
+    for row in rows:
+        by_head[row.config.get("head")].append(row)
+    for head, group in by_head.items():
         suffix = f"-{slug(head)}" if head else ""
-        series = {name: row.runs for name, row in chosen.items()}
-        save_figure(plot_measures(series), folder, f"measures{suffix}")
-        placed = {
-            n: r.runs for n, r in chosen.items() if not any(map(math.isnan, r.means))
-        }
+        save_figure(plot_measures(labelled(group)), folder, f"measures{suffix}")
+        placed = [
+            row
+            for row in group
+            if not math.isnan(row.mean("forgetting") + row.mean("intransigence"))
+        ]
         if placed:
-            save_figure(plot_plane(placed), folder, f"plane{suffix}")
-    for number, (name, row) in enumerate(named.items(), 1):
-        runs = {name: row.runs}
-        save_figure(plot_matrix(runs), folder, f"matrix-{number}-{slug(name)}")
-        save_figure(plot_tasks(runs), folder, f"tasks-{number}-{slug(name)}")
+            save_figure(plot_plane(labelled(placed)), folder, f"plane{suffix}")

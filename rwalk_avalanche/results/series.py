@@ -37,7 +37,7 @@ def _seed(source: Any, reference: Any) -> Seed:
     return Seed(
         source["accuracy"],
         (source["reference"] or []) if reference is None else reference,
-        full_name(source),
+        full_name(dict(source)),
         {key: value for key, value in config.items() if key != "seed"},
         config.get("method", ""),
     )

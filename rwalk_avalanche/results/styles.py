@@ -13,7 +13,6 @@ import numpy as np
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
-from .names import METHODS
 from .series import Seed
 
 # From the palettes of Okabe and Ito, and of Paul Tol, made for colour-blind readers.
@@ -30,7 +29,11 @@ _COLOURS = {
     "der++": "#332288",
     "gdumb": "#999999",
 }
-_BY_NAME = {**{name.lower(): key for key, name in METHODS.items()}, "ewc++": "ewc"}
+_BY_NAME = {
+    **{key: key for key in _COLOURS},
+    "ewc++": "ewc",
+    "built-in rwalk": "builtin",
+}
 MARKERS = "osD^vPX*<>phd1234+x"
 _LINES = ("-", "--", ":", "-.")
 _LEGEND_ROWS, _LEGEND_WIDTH = 18, 48  # entries in a column, and characters in a line
@@ -42,7 +45,9 @@ def styles(series: Mapping[str, Sequence[Seed]]) -> list[dict[str, Any]]:
     Rows of one method, as in a sweep, get lighter shades and other lines.
     """
     names = [seeds[0].method or name.split(",")[0] for name, seeds in series.items()]
-    methods = [_BY_NAME.get(re.sub("(-k)?(-[sg])?$", "", n.lower()), n) for n in names]
+    methods = [
+        _BY_NAME.get(re.sub("(-k)?(-h)?(-[sg])?$", "", n.lower()), n) for n in names
+    ]
     spare = [c for method, c in _COLOURS.items() if method not in methods] or [
         "#777777"
     ]

@@ -2,171 +2,170 @@
 
 from __future__ import annotations
 
-import csv
-import io
-import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import pandas as pd
 
 from ..core.escaping import csv_text, latex_text, markdown_text
-from .cells import Cell, Grid, grid
-from .names import method_name
+from .columns import Cell, columns_of, note_on
+from .files import Result
+from .names import full_name, method_name, protocol, table_order
 from .published import published
-from .significance import verdicts
-from .summary import COSTS, MEASURES, Run, TableRow, measures_of, table_order
+from .rows import MEASURES, TableRow, measures_of, verdicts
 
-Tables = Mapping[str, Sequence[TableRow]]
+Tables = Mapping[str, Sequence[TableRow]]  # the rows of each, by its title
+Names = Sequence[str] | None  # of the columns, or None for the default ones
 
-_LATEX_SIGNS = {
-    "±": r"$\pm$",
-    "λ": r"$\lambda$",
-    "α": r"$\alpha$",
-    "ε": r"$\epsilon$",
-    "†": r"$^\dagger$",
-}
-
-
-def _note_with_bold(table: Grid) -> str:
-    if not any(cell.is_bold for line in table.lines for cell in line):
-        return table.note
-    return f"{table.note} Bold marks the best mean."
+_COSTS = "training_seconds", "carried_bytes", "steps_a_task"
+_SPELT_OUT = {"λ": "Lambda", "α": "Alpha", "ε": "Eps"}
+_LATEX_SIGNS = str.maketrans(
+    {
+        "±": r"$\pm$",
+        "λ": r"$\lambda$",
+        "α": r"$\alpha$",
+        "ε": r"$\epsilon$",
+        "†": r"$^\dagger$",
+    }
+)
 
 
-def as_text(tables: Tables) -> str:
-    """For a terminal."""
+class _Table(NamedTuple):
+    """A frame of cells, whose index has the rows' names, and what goes under it."""
+
+    cells: pd.DataFrame
+    note: str
+
+    @classmethod
+    def of(
+        cls, rows: Sequence[TableRow], names: Names, name_of: Callable[[Result], str]
+    ) -> _Table:
+        columns = columns_of(rows, names)
+        index = [name_of(row.first) for row in rows]
+        cells = pd.DataFrame({k: column.cells for k, column in columns.items()}, index)
+        cells.columns = pd.Index([c.header for c in columns.values()], name="Method")
+        return cls(cells, note_on(rows, columns))
+
+    @property
+    def note_with_bold(self) -> str:
+        has_bold = self.cells.map(lambda cell: cell.is_bold).any(axis=None)
+        return f"{self.note} Bold marks the best mean." if has_bold else self.note
+
+    def lines(self, escape: Callable[[str], str], bold: str) -> list[list[str]]:
+        """Give the header and each row. ``bold`` has ``%s`` where the text goes."""
+
+        def write(cell: Cell) -> str:
+            return bold % escape(cell.text) if cell.is_bold else escape(cell.text)
+
+        body = self.cells.map(write).rename(index=escape).itertuples()
+        return [["Method", *map(escape, self.cells.columns)], *map(list, body)]
+
+
+def as_text(tables: Tables, columns: Names = None) -> str:
+    """Write the tables for a terminal."""
     blocks = []
     for title, rows in tables.items():
-        table, spelt = grid(rows), {"λ": "Lambda", "α": "Alpha", "ε": "Eps"}
-        every_line = [[spelt.get(heading, heading) for heading in table.headers]]
-        every_line += [[cell.text for cell in line] for line in table.lines]
-        widths = [max(map(len, column)) for column in zip(*every_line)]
-        text = (_aligned(line, widths) for line in every_line)
-        blocks.append("\n".join([title, *text, table.note]))
+        cells, note = _Table.of(rows, columns, full_name)
+        text = cells.map(lambda cell: cell.text).rename(columns=_SPELT_OUT).to_string()
+        blocks.append("\n".join([title, text, note]))
     return "\n\n".join(blocks)
 
 
-def _aligned(line: list[str], widths: list[int]) -> str:
-    others = map(str.rjust, line[1:], widths[1:])
-    return "  ".join([line[0].ljust(widths[0]), *others]).rstrip()
-
-
-def as_markdown(tables: Tables) -> str:
-    """A heading, a table and its note for each section."""
+def as_markdown(tables: Tables, columns: Names = None) -> str:
+    """Write a heading, a table and its note for each section."""
     blocks = []
     for title, rows in tables.items():
-        table = grid(rows)
-        headers, note = table.headers, _note_with_bold(table).replace("*", r"\*")
-        cells = [[*map(markdown_text, headers)], ["---", *["---:"] * len(headers[1:])]]
-        cells += [[*map(_markdown_cell, line)] for line in table.lines]
-        body = "".join(f"| {' | '.join(line)} |\n" for line in cells)
-        blocks.append(f"### {markdown_text(title)}\n\n{body}\n{note}\n")
+        table = _Table.of(rows, columns, full_name)
+        headers, *body = table.lines(markdown_text, "**%s**")
+        alignment = ["---"] + ["---:"] * (len(headers) - 1)
+        lines = (f"| {' | '.join(line)} |\n" for line in (headers, alignment, *body))
+        note = table.note_with_bold.replace("*", r"\*")
+        blocks.append(f"### {markdown_text(title)}\n\n{''.join(lines)}\n{note}\n")
     return "\n".join(blocks)
 
 
-def _markdown_cell(cell: Cell) -> str:
-    return (
-        f"**{markdown_text(cell.text)}**" if cell.is_bold else markdown_text(cell.text)
-    )
-
-
 def _latex(text: str) -> str:
-    return "".join(_LATEX_SIGNS.get(sign, sign) for sign in latex_text(text))
+    return re.sub(r"^-(?=\d)", "$-$", latex_text(text).translate(_LATEX_SIGNS))
 
 
-def _latex_cell(cell: Cell) -> str:
-    text = re.sub(r"^-(?=\d)", "$-$", _latex(cell.text))
-    return rf"\textbf{{{text}}}" if cell.is_bold else text
-
-
-def as_latex(tables: Tables) -> str:
-    """A ``table`` environment for each section."""
+def as_latex(tables: Tables, columns: Names = None) -> str:
+    """Write a ``table`` environment for each section, grouped by protocol."""
     text = [
         r"% Needs \usepackage{booktabs}. With graphicx, a wide table shrinks to fit."
     ]
     for title, rows in tables.items():
-        headers, groups, _ = table = grid(rows, method_name)
-        caption = _latex(f"{title}. {_note_with_bold(table)}")
+        table = _Table.of(rows, columns, method_name)
+        headers, *body = table.lines(_latex, r"\textbf{%s}")
+        caption = _latex(f"{title}. {table.note_with_bold}")
         text += [
             r"\begin{table}",
             r"\centering\small\providecommand{\resizebox}[3]{#3}",
             rf"\caption{{{caption}}}",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-            rf"\begin{{tabular}}{{l{'r' * len(headers[1:])}}}",
+            rf"\begin{{tabular}}{{l{'r' * (len(headers) - 1)}}}",
             r"\toprule",
-            " & ".join(map(_latex, headers)) + r" \\",
+            " & ".join(headers) + r" \\",
         ]
-        for name, lines in groups.items():
-            text += [
-                r"\midrule",
-                rf"\multicolumn{{{len(headers)}}}{{l}}{{\emph{{{name}}}}} \\",
-            ]
+        group = None
+        for row, line in zip(rows, body):
+            if protocol(row.first) != group:
+                group = protocol(row.first)
+                heading = rf"\multicolumn{{{len(headers)}}}{{l}}{{\emph{{{group}}}}} \\"
+                text += [r"\midrule", heading]
             # The braces keep a leading * from joining the line break before it.
-            text += [
-                "{}" + " & ".join(map(_latex_cell, line)) + r" \\" for line in lines
-            ]
+            text.append("{}" + " & ".join(line) + r" \\")
         text += [r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""]
     return "\n".join(text)
 
 
-def row_records(tables: Tables) -> list[dict[str, Any]]:
-    """Each row's name, settings and measures, as fractions."""
+def row_records(tables: Tables) -> list[dict[str, object]]:
+    """List each row's name, settings and measures, as fractions."""
     records = []
-    tested = (zip(rows, verdicts(rows, MEASURES[0])) for rows in tables.values())
-    for row, verdict in (pair for pairs in tested for pair in pairs):
-        record = {"name": row.runs[0]["name"], **row.config, "seeds": len(row.runs)}
-        record.pop("seed", None)
-        a, f, i = published(row.config) or (None, None, None)
-        for name, mean, deviation, figure in zip(
-            MEASURES, row.means, row.deviations, (a, f, i)
-        ):
-            record.update(
-                {name: mean, f"{name}_std": deviation, f"{name}_published": figure}
+    for rows in tables.values():
+        for row, verdict in zip(rows, verdicts(rows, "average_accuracy")):
+            record = {"name": row.first["name"], **row.config, "seeds": len(row.runs)}
+            record.pop("seed", None)
+            for key in MEASURES:
+                record.update({key: row.mean(key), f"{key}_std": row.deviation(key)})
+            in_paper = "average_accuracy", "forgetting", "intransigence"
+            for key, figure in zip(in_paper, published(row.config) or [None] * 3):
+                record[f"{key}_published"] = figure
+            costs = {key: row.mean(key) for key in _COSTS}
+            records.append(
+                {**record, "p": verdict.p, **costs, **_how_trained(row.first)}
             )
-        costs = {key: row.mean_of(key) for key in COSTS}
-        records.append({**record, "p": verdict.p, **costs, **_how_trained(row.runs[0])})
     return records
 
 
-def run_records(results: Iterable[Run]) -> list[dict[str, Any]]:
-    """Each run's settings and measures."""
-    runs = sorted(
-        results, key=lambda run: [*table_order(run), run["config"].get("seed", 0)]
-    )
+def run_records(results: Iterable[Result]) -> list[dict[str, object]]:
+    """List each run's settings and measures."""
+    runs = sorted(results, key=lambda run: run["config"].get("seed", 0))
     return [
         {
             **run["config"],
             **measures_of(run),
-            **{key: run[key] for key in COSTS if key in run},
+            **{key: run[key] for key in _COSTS if key in run},
             **_how_trained(run),
         }
-        for run in runs
+        for run in sorted(runs, key=table_order)
     ]
 
 
-def _how_trained(run: Run) -> dict[str, Any]:
+def _how_trained(run: Result) -> dict[str, object]:
     found = {"loss_mask": run["loss_mask"]} if "loss_mask" in run else {}
     if search := run.get("search"):
         found.update(trials=search["trials"], at_edge=" ".join(search["at_edge"]))
     return found
 
 
-def as_csv(records: Sequence[Mapping[str, Any]]) -> str:
-    """A line for each record. Settings that only some have come last."""
-    shortest = min(records, key=len)
-    columns = list(
-        dict.fromkeys(key for record in (shortest, *records) for key in record)
-    )
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(csv_text, columns))
-    writer.writerows(
-        [_csv_cell(record.get(key)) for key in columns] for record in records
-    )
-    return text.getvalue()
+def as_csv(records: Sequence[Mapping[str, object]]) -> str:
+    """Write a line for each record."""
 
+    def write(value: object) -> str:
+        if isinstance(value, float):
+            return f"{value:.6g}"
+        return csv_text(value) if isinstance(value, str) else str(value)
 
-def _csv_cell(value: Any) -> Any:
-    if isinstance(value, float):
-        return "" if math.isnan(value) else f"{value:.6g}"
-    return csv_text(value) if isinstance(value, str) else value
+    frame = pd.DataFrame(records, dtype=object).map(write, na_action="ignore")
+    return frame.rename(columns=csv_text).to_csv(index=False, lineterminator="\n")

@@ -15,8 +15,9 @@ from avalanche.training.plugins import RWalkPlugin
 from sample_files import FIXTURES
 
 from rwalk_avalanche import average_accuracy, forgetting, load_result, load_results
-from rwalk_avalanche.bench import methods, recipes, task_loop, training
 from rwalk_avalanche.bench.cli import main
+from rwalk_avalanche.bench.engine import training
+from rwalk_avalanche.bench.paper import recipes, session
 from rwalk_avalanche.results import report
 from rwalk_avalanche.results.published import published
 
@@ -38,13 +39,13 @@ def matrices(folder):
 @pytest.fixture
 def trainings(monkeypatch):
     """The method of each training that starts."""
-    started, make = [], training.make_strategy
+    started, make = [], session.make_strategy
 
     def counted(config, *args):
         started.append(config.method)
         return make(config, *args)
 
-    monkeypatch.setattr(training, "make_strategy", counted)
+    monkeypatch.setattr(session, "make_strategy", counted)
     return started
 
 
@@ -181,8 +182,8 @@ def test_report(tmp_path):
     assert float(row["average_accuracy_std"]) == pytest.approx(stdev(values), rel=1e-5)
     assert len((out / "runs.csv").read_text("utf-8").splitlines()) == 4
     kinds = {path.name.split("-")[0] for path in out.glob("*/*.png")}
-    assert kinds == {"matrix", "tasks", "measures", "plane"}
-    assert len(list(out.glob("*/*.pdf"))) == 4
+    assert kinds == {"measures", "plane"}
+    assert len(list(out.glob("*/*.pdf"))) == 2
     old, own = (
         next(out.glob("*/*.png")).with_name("matrix-9-gone.png"),
         out / "1-a/mine.png",
@@ -224,9 +225,9 @@ def test_sigkill_while_writing_a_checkpoint(tmp_path, monkeypatch):
     child.start()
     child.join(120)
     assert child.exitcode == -signal.SIGKILL
-    tasks, train_task = [], task_loop._train_task
+    tasks, train_task = [], training._train_task
     monkeypatch.setattr(
-        task_loop, "_train_task", lambda *a: tasks.append(a[-1]) or train_task(*a)
+        training, "_train_task", lambda *a: tasks.append(a[-1]) or train_task(*a)
     )
     assert bench(command, tmp_path / "a") == bench(command, tmp_path / "b") == 0
     assert tasks == [2, 3, 1, 2, 3] and matrices(tmp_path / "a") == matrices(
@@ -238,7 +239,7 @@ def test_sigkill_while_writing_a_checkpoint(tmp_path, monkeypatch):
 @pytest.mark.parametrize("method", ["icarl", "builtin", "pi", "ewc", "der++"])
 def test_every_kind_of_method_resumes(tmp_path, monkeypatch, method):
     command = f"run {QUICK} --method {method} --exemplars 2 --no-intransigence"
-    train_task = task_loop._train_task
+    train_task = training._train_task
 
     def interrupted(*arguments):
         seconds = train_task(*arguments)
@@ -247,7 +248,7 @@ def test_every_kind_of_method_resumes(tmp_path, monkeypatch, method):
         return seconds
 
     with monkeypatch.context() as patch:
-        patch.setattr(task_loop, "_train_task", interrupted)
+        patch.setattr(training, "_train_task", interrupted)
         assert bench(command, tmp_path / "a") == 130
     assert bench(command, tmp_path / "a") == bench(command, tmp_path / "b") == 0
     assert matrices(tmp_path / "a") == matrices(tmp_path / "b")
@@ -256,11 +257,11 @@ def test_every_kind_of_method_resumes(tmp_path, monkeypatch, method):
 def test_a_stored_folder_is_continued(tmp_path, monkeypatch):
     """It has a result, a reference for each of two seeds, and seed 1's checkpoint."""
     out = shutil.copytree(FIXTURES / "bench-v1", tmp_path / "out")
-    tasks, train_task = [], task_loop._train_task
+    tasks, train_task = [], training._train_task
     monkeypatch.setattr(
-        task_loop, "_train_task", lambda *a: tasks.append(a[-1]) or train_task(*a)
+        training, "_train_task", lambda *a: tasks.append(a[-1]) or train_task(*a)
     )
-    monkeypatch.delattr(training, "train_references")
+    monkeypatch.delattr(session, "train_reference")
     assert bench(STORED.format(out), out) == 0
     first, second = results(out).values()
     assert tasks == [2] and first == load_result(
@@ -295,10 +296,10 @@ def test_several_lambdas_give_a_row_each_and_reuse_is_said(tmp_path, capsys):
 def test_peers_have_the_same_memory_steps_and_augmentation(
     tmp_path, monkeypatch, method
 ):
-    sizes, augmented, train_task = [], [], task_loop._train_task
+    sizes, augmented, train_task = [], [], training._train_task
 
-    def measured(strategy, *arguments):
-        seconds = train_task(strategy, *arguments)
+    def measured(running, *arguments):
+        seconds, strategy = train_task(running, *arguments), running.strategy
         (owner,) = (
             o for o in (strategy, *strategy.plugins) if hasattr(o, "storage_policy")
         )
@@ -307,9 +308,9 @@ def test_peers_have_the_same_memory_steps_and_augmentation(
         )
         return seconds
 
-    monkeypatch.setattr(task_loop, "_train_task", measured)
+    monkeypatch.setattr(training, "_train_task", measured)
     monkeypatch.setitem(
-        methods.AUGMENTATIONS, "warp", lambda x: augmented.append(len(x)) or x
+        session.AUGMENTATIONS, "warp", lambda x: augmented.append(len(x)) or x
     )
     flags = f"{QUICK} --method {method} --exemplars 2 --augment warp --no-intransigence"
     assert bench(f"run {flags}", tmp_path) == 0
@@ -376,14 +377,14 @@ def test_a_rows_optimizer_trains_it_and_its_reference(tmp_path, monkeypatch, cap
     recipe = {"all": {"steps": 2}, "multi": {"rwalk": {"optimizer": "soap"}}}
     (tmp_path / "digits.json").write_text(json.dumps(recipe))
     monkeypatch.setattr(recipes, "TUNED", tmp_path)
-    used, make = [], training.make_strategy
+    used, make = [], session.make_strategy
 
     def recorded(*arguments):
         strategy = make(*arguments)
         used.append(type(strategy.optimizer).__name__)
         return strategy
 
-    monkeypatch.setattr(training, "make_strategy", recorded)
+    monkeypatch.setattr(session, "make_strategy", recorded)
     out = tmp_path / "out"
     for flags in "--model cnn", "--model cnn --optimizer adam", "", "--optimizer adam":
         assert bench(f"run --tasks 2 {flags}", out) == 0
@@ -444,7 +445,7 @@ def test_a_stored_run_of_a_corrected_row_is_not_reused(
 ):
     command = f"run {QUICK} --no-intransigence --head single {flags}"
     with monkeypatch.context() as patch:
-        patch.setattr("rwalk_avalanche.bench.config.revision_of", lambda _: None)
+        patch.setattr("rwalk_avalanche.bench.paper.config.revision_of", lambda _: None)
         assert bench(command, tmp_path) == 0
     assert "predate a correction" in capsys.readouterr().out
     assert bench(command, tmp_path) == 0 and len(list(tmp_path.glob("*.json"))) == 2

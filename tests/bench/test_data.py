@@ -16,10 +16,10 @@ from torch import nn
 
 from rwalk_avalanche import ExemplarReplayPlugin, RWalkPlugin, rwalk_metrics
 from rwalk_avalanche.bench.cli import main
-from rwalk_avalanche.bench.data import load_data
-from rwalk_avalanche.bench.methods import make_strategy
-from rwalk_avalanche.bench.recipes import make_config
-from rwalk_avalanche.bench.streams import held_out, make_benchmark
+from rwalk_avalanche.bench.paper.data import load_data
+from rwalk_avalanche.bench.paper.recipes import make_config
+from rwalk_avalanche.bench.paper.session import make_strategy
+from rwalk_avalanche.bench.paper.streams import held_out, make_benchmark
 
 
 def runners(data, **options):
@@ -99,7 +99,7 @@ def test_the_cifar_example_trains_as_the_runner_does(
     benchmark, weights = make_benchmark(data, config), []
     for make in (
         lambda: example["make_strategy"](3),
-        lambda: make_strategy(config, data, benchmark, lambda: None),
+        lambda: make_strategy(config, data, benchmark, lambda share: None),
     ):
         torch.manual_seed(0)
         learner = make()

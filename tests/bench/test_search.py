@@ -17,12 +17,13 @@ from rwalk_avalanche import (
     load_results,
 )
 from rwalk_avalanche.bench.cli import main
-from rwalk_avalanche.bench.search import Search, choose
-from rwalk_avalanche.bench.sweep import PlannedRun
+from rwalk_avalanche.bench.engine.plan import Row, Run
+from rwalk_avalanche.bench.engine.search import choose
 from rwalk_avalanche.results.collection import Results
 
 TWO_TASKS = (0, 1), (2, 3)
 MADE = []
+FILE_NAME = {"method": "", "head": None, "seed": 0}
 
 
 def make(lr=0.1, **others):
@@ -118,15 +119,16 @@ def searched(space, trials, score):
     tried = []
 
     def plan(settings):
-        return [PlannedRun(repr(settings), "", settings, None, None)]
+        return [Run("", {**FILE_NAME, "chosen": settings}, None, "valid")]
 
     def train(runs):
-        tried.extend(run.config for run in runs)
+        tried.extend(run.config["chosen"] for run in runs)
         return Results(
-            {"config": r.config, "average_accuracy": score(**r.config)} for r in runs
+            {"config": r.config, "average_accuracy": score(**r.config["chosen"])}
+            for r in runs
         )
 
-    return tried, choose([Search("", space, plan)], trials, train)[0][0]
+    return tried, choose([Row("", space, plan, None)], trials, train)[0][0]
 
 
 @pytest.mark.parametrize(
@@ -190,7 +192,8 @@ def test_the_table_has_the_costs_and_the_mask(run):
     ]
     assert 240 <= carried["Ours"] < 500 and model <= carried["LwF"] <= 2 * model
     assert all(0 < r["training_seconds"] < r["seconds"] + 0.01 for r in results)
-    assert all(own in str(results) for own in ("Training (s)", "(MB)", "to the task"))
+    text = results.table(["training_seconds", "carried_bytes", "loss_mask"])
+    assert all(part in text for part in ("Training (s)", "(MB)", "to the task"))
 
 
 def test_a_part_that_cannot_be_counted_does_not_cost_the_run(run):

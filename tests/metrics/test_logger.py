@@ -13,7 +13,14 @@ from helpers import benchmark, strategy
 from sample_files import log, rows
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from rwalk_avalanche import TidyCSVLogger, average_accuracy, forgetting, rwalk_metrics
+from rwalk_avalanche import (
+    TidyCSVLogger,
+    average_accuracy,
+    average_incremental_accuracy,
+    backward_transfer,
+    forgetting,
+    rwalk_metrics,
+)
 
 
 def test_every_logger_gets_the_values(tmp_path, capsys):
@@ -34,6 +41,10 @@ def test_every_logger_gets_the_values(tmp_path, capsys):
     matrix = metrics[0].matrix()
     for measure, expected in {
         "AverageAccuracy": {14 * k: average_accuracy(matrix, k) for k in (1, 2, 3)},
+        "AverageIncrementalAccuracy": {
+            14 * k: average_incremental_accuracy(matrix, k) for k in (1, 2, 3)
+        },
+        "BackwardTransfer": {14 * k: backward_transfer(matrix, k) for k in (2, 3)},
         "AverageForgetting": {14 * k: forgetting(matrix, k) for k in (2, 3)},
         "Intransigence": {14 * k: 1 - matrix[k - 1][-1] for k in (1, 2, 3)},
     }.items():

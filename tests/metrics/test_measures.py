@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from rwalk_avalanche import average_accuracy, forgetting, intransigence, task_forgetting
+from rwalk_avalanche import (
+    average_accuracy,
+    average_incremental_accuracy,
+    backward_transfer,
+    forgetting,
+    intransigence,
+    task_forgetting,
+)
+from rwalk_avalanche.metrics.measures import Score, Scores
 
 MATRIX = [[0.7], [0.8, 0.9], [0.6, 0.9, 0.5], [0.5, 1.0, 0.4, 0.7]]
 
@@ -18,6 +26,21 @@ def test_hand_computed():
     reference = [0.7, 0.8, 0.9, 0.95]
     gaps = [intransigence(MATRIX, reference, k) for k in (1, 2, 3, None)]
     assert gaps == pytest.approx([0, -0.1, 0.4, 0.25])
+
+
+def test_incremental_accuracy_is_the_mean_of_each_average():
+    assert average_incremental_accuracy(MATRIX, 2) == pytest.approx((0.7 + 0.85) / 2)
+    expected = (0.7 + 0.85 + 2 / 3 + 0.65) / 4
+    assert average_incremental_accuracy(MATRIX) == pytest.approx(expected)
+
+
+def test_backward_transfer_starts_from_the_diagonal_and_not_from_the_best():
+    assert backward_transfer(MATRIX) == pytest.approx((-0.2 + 0.1 - 0.1) / 3)
+
+
+def test_a_loss_that_has_fallen_is_positive_backward_transfer():
+    losses = Scores([[3.0], [2.0, 5.0]], Score("loss", lower_is_better=True))
+    assert backward_transfer(losses) == 1
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -52,6 +75,7 @@ def test_properties(seed):
         (lambda: average_accuracy([["high"]]), "not a number: 'high'"),
         (lambda: average_accuracy([0.5, 0.7]), "list of rows"),
         (lambda: forgetting([[0.5]]), "undefined at k=1"),
+        (lambda: backward_transfer([[0.5]]), "undefined at k=1"),
         (lambda: forgetting(MATRIX, 5), "k is 5, but the matrix has 4 rows"),
         (lambda: average_accuracy(MATRIX, 0), "k must be .* got 0"),
         (

@@ -229,7 +229,7 @@ def empty_test_set(s, data):
 @pytest.mark.parametrize(
     "prepare, cause, remains",
     [
-        (no_rows, "no AverageForgetting .* task 1 after task 1 is missing", {A}),
+        (no_rows, "AverageForgetting.* task 1 after task 1 is missing", {A}),
         (part_of_a_row, "no AverageAccuracy, .* task 1 after task 2 is missing", set()),
         (no_boundaries, "no task boundaries", set()),
         (attached_late, "trained before the metrics saw it", set()),

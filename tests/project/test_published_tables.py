@@ -6,8 +6,9 @@ import pandas as pd
 import pytest
 
 from rwalk_avalanche import load_results
-from rwalk_avalanche.bench.recipes import make_config
-from rwalk_avalanche.results import summary, tables
+from rwalk_avalanche.bench.paper.recipes import make_config
+from rwalk_avalanche.results import tables
+from rwalk_avalanche.results.rows import sections
 
 RESULTS = Path(__file__).parents[2] / "benchmarks/results"
 GIVEN = [
@@ -45,7 +46,7 @@ def test_each_run_has_its_recipes_settings(dataset):
 @each_table
 def test_the_table_shows_the_runs(dataset):
     table = (RESULTS / f"table_{dataset}.md").read_text("utf-8")
-    assert table == tables.as_markdown(summary.sections(runs(dataset)))
+    assert table == tables.as_markdown(sections(runs(dataset)))
 
 
 def trials_of(dataset):

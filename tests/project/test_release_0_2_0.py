@@ -14,8 +14,8 @@ from released_parts import metrics, plugins, shown
 from sample_files import FIXTURES
 
 import rwalk_avalanche as rw
-from rwalk_avalanche.bench import task_loop
 from rwalk_avalanche.bench.cli import main
+from rwalk_avalanche.bench.engine import training
 
 FOLDER = FIXTURES / "0.2.0"
 STORED = torch.load(FOLDER / "states.pt", weights_only=True)
@@ -102,9 +102,9 @@ def test_results_of_compare_stay_beside_new_ones(tmp_path):
 
 def test_the_runners_checkpoint_with_gaussians_is_resumed(tmp_path, monkeypatch):
     out = shutil.copytree(FOLDER / "bench", tmp_path / "out")
-    tasks, train_task = [], task_loop._train_task
+    tasks, train_task = [], training._train_task
     monkeypatch.setattr(
-        task_loop, "_train_task", lambda *a: tasks.append(a[-1]) or train_task(*a)
+        training, "_train_task", lambda *a: tasks.append(a[-1]) or train_task(*a)
     )
     flags = "--recipe paper --method vanilla --gaussians --steps 20 --batch-size 4"
     data = ["--dataset", str(out / "tiny.npz"), "--out", str(out)]

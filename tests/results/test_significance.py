@@ -3,7 +3,8 @@ import pytest
 from scipy.stats import ttest_rel
 
 from rwalk_avalanche import load_results, plot_measures, save_result
-from rwalk_avalanche.results import summary, tables
+from rwalk_avalanche.results import tables
+from rwalk_avalanche.results.rows import sections
 
 ROWS = {
     "Best": [0.84, 0.76, 0.81],
@@ -38,7 +39,7 @@ def test_gaps_are_paired_by_seed_and_corrected_for_the_rows(tmp_path):
 def test_the_best_is_bold_and_those_level_with_it_are_marked(
     write, bold, level, tmp_path
 ):
-    lines = write(summary.sections(stored(tmp_path, ROWS))).splitlines()
+    lines = write(sections(stored(tmp_path, ROWS))).splitlines()
     rows = {name: line for name in ROWS for line in lines if name in line}
     assert [name for name, line in rows.items() if bold in line] == ["Best"]
     assert [name for name, line in rows.items() if level in line] == ["Close"]
@@ -52,17 +53,6 @@ def test_among_equal_methods_few_tables_call_one_worse(tmp_path):
             result["accuracy"] = [[generator.normal(0.8, 0.01)]]
         false_alarms += (results.to_pandas().p < 0.05).any()
     assert false_alarms <= 4
-
-
-def test_one_budget_has_one_column(tmp_path):
-    save_result(tmp_path, "Ours", [[0.9]], settings={"exemplars": 10, "steps": 5})
-    save_result(tmp_path, "Stock", [[0.8]], settings={"memory": 100, "epochs": 2})
-    lines = tables.as_markdown(summary.sections(load_results(tmp_path))).splitlines()
-    assert lines[2].startswith("| Method | Training a task | Stored samples | Seeds")
-    assert (
-        "| 5 steps | 10 a class |" in lines[4]
-        and "| 2 epochs | 100 in all |" in lines[5]
-    )
 
 
 def test_each_line_has_a_marker_of_its_own():

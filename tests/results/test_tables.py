@@ -37,10 +37,12 @@ def folder(tmp_path, monkeypatch):
 
 def test_markdown_has_units_and_the_settings_that_differ(folder):
     lines = (folder / "report/table.md").read_text("utf-8").splitlines()
-    assert lines[2] == "| Method | Rate | Seeds | A (%) | F (points) | I (points) |"
+    assert lines[2] == (
+        "| Method | Rate | Seeds | A (%) | AIA (%) | F (points) | I (points) |"
+    )
     assert lines[4].startswith("| =Other, multi-head |")
     assert (
-        r"| A \& b\_, single-head | 0.1 | 2 | 65.0 ± 7.1 | "
+        r"| A \& b\_, single-head | 0.1 | 2 | 65.0 ± 7.1 | 77.5 ± 3.5 | "
         "**20.0 ± 0.0** | 40.0 ± 14.1 |" in lines
     )
     assert "± is the standard deviation" in lines[-1]
@@ -48,7 +50,10 @@ def test_markdown_has_units_and_the_settings_that_differ(folder):
 
 def test_latex_has_a_group_for_each_protocol(folder):
     text = (folder / "report/table.tex").read_text("utf-8")
-    assert r"{}=Other & 0.001 & 1 & \textbf{80.0} & 20.0 & \textbf{10.0} \\" in text
+    assert (
+        r"{}=Other & 0.001 & 1 & \textbf{80.0} & \textbf{85.0} & 20.0 & \textbf{10.0} \\"
+        in text
+    )
     assert text.count(r"\midrule") == 2
 
 
@@ -76,3 +81,29 @@ def test_an_edited_file_is_named_and_the_rest_are_read(folder):
     (folder / "edited.json").write_text(json.dumps(result))
     results = load_results(folder)
     assert len(results) == 4 and "edited.json is damaged" in results.failures[0]
+
+
+def test_columns_are_those_asked_for_in_text_and_in_a_report(folder):
+    results, columns = load_results(folder), ["backward_transfer", "width"]
+    assert results.table(columns).splitlines()[1].split() == [
+        *("Method", "BWT", "(points)", "Width")
+    ]
+    results.report(folder / "chosen", columns=columns)
+    assert (
+        r"Method & BWT (points) & Width \\" in (folder / "chosen/table.tex").read_text()
+    )
+    assert "| Method | BWT (points) | Width |" in (
+        folder / "chosen/table.md"
+    ).read_text("utf-8")
+
+
+@pytest.mark.parametrize("columns", [["accuracy"], "seeds"])
+def test_an_unknown_column_is_refused(folder, columns):
+    with pytest.raises(ValueError, match="no column 'accuracy'|a list of names"):
+        load_results(folder).table(columns)
+
+
+def test_pandas_has_the_incremental_accuracy_and_the_backward_transfer(folder):
+    row = load_results(folder).to_pandas().set_index("method").loc["A & b_"]
+    assert row.average_incremental_accuracy == pytest.approx((0.9 + 0.65) / 2)
+    assert row.backward_transfer == pytest.approx(-0.2)

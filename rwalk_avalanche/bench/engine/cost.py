@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset
 
-from ..core.no_trace import own_randomness
+from ...core.no_trace import own_randomness
 
 # What any strategy has of the task or the batch that it saw last.
 _PASSING = {"adapted_dataset", "dataloader", "mbatch", "mb_output", "loss"}

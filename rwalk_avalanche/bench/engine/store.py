@@ -8,14 +8,14 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from .._atomic import atomic_write
-from .._stored.states import format_header, upgraded
-from ..core.checks import check_number
-from ..results.files import load_result, write_json
+from ..._atomic import atomic_write
+from ..._stored.states import format_header, upgraded
+from ...core.checks import check_number
+from ...results.files import Result, load_result, write_json
+from .plan import Accuracies, Reference, Run
 
-Settings = Any  # a configuration, as its file holds it
+_REFERENCE = "rwalk-bench reference"
 
 
 class Store:
@@ -28,15 +28,15 @@ class Store:
         self.folder = folder.absolute()  # a worker may be in another directory
 
     def trials(self) -> Store:
-        """The store of a search's runs, which tables of this folder leave out."""
+        """Open the store of a search's runs, which tables of this folder leave out."""
         return Store(self.folder / "trials")
 
     def lock(self, stem: str) -> Path:
-        """The file that whoever trains this run has locked."""
+        """Name the file that is locked while this training runs."""
         return self.folder / ".locks" / f"{stem}.lock"
 
     def checkpoint(self, stem: str) -> Path:
-        """Where a training keeps its state."""
+        """Name the file in which a training keeps its state."""
         return self.folder / "checkpoints" / f"{stem}.pt"
 
     def drop_checkpoint(self, stem: str) -> None:
@@ -45,22 +45,22 @@ class Store:
         for file in list(path.parent.glob(f"*{path.name}*")):
             file.unlink(missing_ok=True)
 
-    def result(self, stem: str, config: Settings) -> dict[str, Any] | None:
-        """The stored result, if there is one."""
-        path = self.folder / f"{stem}.json"
+    def result(self, run: Run) -> Result | None:
+        """Read the run's result, if there is one on its data."""
+        path = self.folder / f"{run.stem}.json"
         if not path.exists():
             return None
         result = load_result(path)
-        if result["config"] != config:
+        if result["config"] != run.config:
             raise ValueError(f"{path} holds the result of another configuration")
-        return result
+        return result if result.get("seed_data_sha256", "") == run.seed_data else None
 
-    def save_result(self, stem: str, result: dict[str, Any]) -> None:
-        """Write a result, or add a reference to the stored one."""
+    def save_result(self, stem: str, result: Result) -> None:
+        """Write a result, over any that has this stem."""
         write_json(self.folder / f"{stem}.json", result)
 
-    def results(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Read each result that can be read, and give it after its stem."""
+    def results(self) -> Iterator[tuple[str, Result]]:
+        """Give the stem and the content of each result that can be read."""
         for path in sorted(self.folder.glob("*.json")):
             with suppress(ValueError, FileNotFoundError):
                 yield path.stem, load_result(path)
@@ -78,24 +78,22 @@ class Store:
     def _reference_path(self, stem: str) -> Path:
         return self.folder / "references" / f"{stem}.ref"
 
-    def reference(self, stem: str, config: Settings) -> list[float | None]:
-        """The cached a*_k, with None for those not yet trained."""
-        path = self._reference_path(stem)
+    def reference(self, reference: Reference) -> Accuracies:
+        """Read the stored a*_k, with None for those not yet trained."""
+        path, tasks = self._reference_path(reference.stem), reference.config["tasks"]
         if not path.exists():
-            return [None] * config["tasks"]
+            return [None] * tasks
         try:
-            cached = upgraded(json.loads(path.read_bytes()), "rwalk-bench reference")
-            values = cached["reference"]
-            if cached["config"] != config or len(values) != config["tasks"]:
+            stored = upgraded(json.loads(path.read_bytes()), _REFERENCE)
+            values = stored["reference"]
+            if stored["config"] != reference.config or len(values) != tasks:
                 raise ValueError("it is of another configuration")
             return [a if a is None else check_number("accuracy", a, 1) for a in values]
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"cannot use {path}: {error}") from None
 
-    def save_reference(self, stem: str, config: Settings, values: list[Any]) -> None:
-        content = {
-            **format_header("rwalk-bench reference"),
-            "config": config,
-            "reference": values,
-        }
-        write_json(self._reference_path(stem), content)
+    def save_reference(self, reference: Reference, values: Accuracies) -> None:
+        """Write the a*_k of the joint models."""
+        content = {"config": reference.config, "reference": values}
+        path = self._reference_path(reference.stem)
+        write_json(path, {**format_header(_REFERENCE), **content})

@@ -1,0 +1,1 @@
+"""Training runs into a folder of results, for ``compare`` and ``rwalk-bench``."""

@@ -1,0 +1,1 @@
+"""The data, models, settings and protocol of ``rwalk-bench``."""
