@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.speed.timing import naive, parser, random_stream, save, seconds
 from rwalk_avalanche.bench.paper.models import build_model
-from rwalk_avalanche.core.fisher import diagonal_fisher
+from rwalk_avalanche.curvature.diagonal import diagonal_fisher
 from rwalk_avalanche.plugins.strategy_samples import samples_of_task
 
 

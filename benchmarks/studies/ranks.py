@@ -10,7 +10,7 @@ import torch
 from benchmarks.mnist import accuracy, mlp, naive, permuted, tensors
 from benchmarks.runs import Lines, parse
 from rwalk_avalanche import InMemoryPlugin, RWalkPlugin
-from rwalk_avalanche.core.kronecker import factors
+from rwalk_avalanche.curvature import factors
 
 args = parse(__doc__, seeds=None)
 lines = Lines(args.out / "ranks.csv", ["output_rank", "input_rank"], ["accuracy"])

@@ -31,11 +31,11 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 from torchvision.datasets import CIFAR10, MNIST, DatasetFolder
 from torchvision.transforms import Compose, Normalize, ToTensor
 
+from .._base.types import Batch, Sample, Targets
 from .datasets import Segment, attribute_places, attributes_of, segments
 
-Steps = list[
-    tuple[int, Any]
-]  # each a place in a sample, and a function of what is there
+# Each step is a place in a sample, and a function of what is there.
+Steps = list[tuple[int, Any]]
 _IMAGE_SOURCES = (TensorMNIST.__getitem__, MNIST.__getitem__, CIFAR10.__getitem__)
 
 
@@ -68,54 +68,54 @@ class BatchReader:
 
     @property
     def is_sliced(self) -> bool:
-        """Whether all of it is read by the batch, so that a segment has one shape."""
+        """Tell whether all is read by the batch, so that a segment has one shape."""
         return all(
             _can_slice(source) and _are_pure(_steps_of(source, transforms))
             for source, _, _, transforms in self._segments
         )
 
     def by_segment(self, places: Sequence[int]) -> list[list[int]]:
-        """``places``, in a list for each source and its transforms."""
+        """Split ``places`` into a list for each source and its transforms."""
         chosen, numbers = np.asarray(places), self._segment_of[places]
         return [chosen[numbers == number].tolist() for number in np.unique(numbers)]
 
-    def batch(self, places: Sequence[int]) -> Any:
-        """The batch of the samples at these places."""
+    def batch(self, places: Sequence[int]) -> Batch:
+        """Read the batch of the samples at these places."""
         numbers = self._segment_of[places].tolist()
         indices = self._index_of[places].tolist()
         rows: dict[int, list[int]] = {}
         for row, number in enumerate(numbers):
             rows.setdefault(number, []).append(row)
         steps, columns, read = {}, {}, {}
-        for number, own in rows.items():
+        for number, group in rows.items():
             source, _, _, transforms = self._segments[number]
             found = _steps_of(source, transforms)
             if found is not None and _are_pure(found):
                 steps[number] = found
                 if _can_slice(source):
-                    columns[number] = _slice(source, [indices[row] for row in own])
+                    columns[number] = _slice(source, [indices[row] for row in group])
         for row, number in enumerate(numbers):
             if number not in columns:
                 source, _, _, transforms = self._segments[number]
                 pending = [] if number in steps else transforms
                 read[row] = _transformed(source[indices[row]], pending)
         attributes = {
-            name: default_collate([own[p][0][own[p][1]] for p in places])
-            for name, own in self._attributes.items()
+            name: default_collate([group[p][0][group[p][1]] for p in places])
+            for name, group in self._attributes.items()
         }
         if isinstance(read.get(0), Mapping):
             return {**default_collate(list(read.values())), **attributes}
-        for number, own in rows.items():
+        for number, group in rows.items():
             if number not in columns:
-                columns[number] = [*map(list, zip(*[read[row] for row in own]))]
+                columns[number] = [*map(list, zip(*[read[row] for row in group]))]
             for position, step in steps.get(number, ()):
                 columns[number][position] = _apply(step, columns[number][position])
-        order = [row for own in rows.values() for row in own]
+        order = [row for group in rows.values() for row in group]
         by_position = zip(*[columns[number] for number in rows])
-        return [*[_joined(own, order) for own in by_position], *attributes.values()]
+        return [*[_joined(group, order) for group in by_position], *attributes.values()]
 
-    def targets(self) -> list[Any]:
-        """Each sample's second part. Where it can, it leaves the inputs unread."""
+    def targets(self) -> list[Targets]:
+        """Read each sample's target, and leave its input unread where that can be."""
         result: list[Any] = [None] * len(self._segment_of)
         for number, (source, indices, _, transforms) in enumerate(self._segments):
             places = np.flatnonzero(self._segment_of == number)
@@ -132,7 +132,7 @@ class BatchReader:
         return result
 
 
-def _transformed(sample: Any, transforms: list[Any]) -> Any:
+def _transformed(sample: Sample, transforms: list[Any]) -> Sample:
     for transform in transforms:
         if isinstance(transform, MultiParamTransform):
             sample = transform(*sample)
@@ -142,7 +142,7 @@ def _transformed(sample: Any, transforms: list[Any]) -> Any:
 
 
 def _joined(pieces: Sequence[Any], order: list[int]) -> Any:
-    """One part of the batch, from each segment's piece. ``order`` has their rows."""
+    """Join the segments' pieces of one part of a batch. ``order`` has their rows."""
     if len(pieces) == 1 and isinstance(pieces[0], Tensor):
         return pieces[0]
     back = np.argsort(order)
@@ -172,7 +172,7 @@ def _under_subsets(source: Any, indices: list[int]) -> tuple[Any, list[int]]:
 
 
 def _getter(source: Any) -> Any:
-    """The code that gives the source's samples, which a subclass may have replaced."""
+    """Find the code that gives a source's samples, which a subclass may replace."""
     return type(_under_subsets(source, [])[0]).__getitem__
 
 
@@ -181,7 +181,7 @@ def _can_slice(source: Any) -> bool:
 
 
 def _slice(source: Any, indices: list[int]) -> list[Any]:
-    """The parts of these samples, before the source's own transforms."""
+    """Read the parts of these samples, before the source's own transforms."""
     getter, (source, indices) = _getter(source), _under_subsets(source, indices)
     rows = torch.tensor(indices)
     if getter is TensorDataset.__getitem__:
@@ -195,7 +195,7 @@ def _slice(source: Any, indices: list[int]) -> list[Any]:
 
 
 def _targets(source: Any, indices: list[int]) -> Any:
-    """The targets, before the transforms that :func:`_steps_of` lists."""
+    """Read the targets, before the transforms that :func:`_steps_of` lists."""
     getter, (source, indices) = _getter(source), _under_subsets(source, indices)
     if getter is TensorDataset.__getitem__:
         return source.tensors[1][indices]
@@ -213,17 +213,19 @@ def _targets(source: Any, indices: list[int]) -> Any:
 
 
 def _steps_of(source: Any, transforms: list[Any]) -> Steps | None:
-    """All that is done to a slice of the source. None if a step takes several parts."""
-    own: list[Any] = []
+    """List what is done to a slice, or give None if a step takes several parts."""
+    of_source: list[Any] = []
     if _getter(source) in _IMAGE_SOURCES:
         source = _under_subsets(source, [])[0]
-        own = [TupleTransform([source.transform, source.target_transform])]
-    steps = [step for transform in (*own, *transforms) for step in _flat(transform, 0)]
+        of_source = [TupleTransform([source.transform, source.target_transform])]
+    steps = [
+        step for transform in (*of_source, *transforms) for step in _flat(transform, 0)
+    ]
     return None if any(position < 0 for position, _ in steps) else steps
 
 
 def _flat(transform: Any, position: int) -> Steps:
-    """A step that may act on several parts of a sample has the position −1."""
+    """List a transform's steps. One that may act on several parts has position −1."""
     kind = type(transform)
     if transform is None or transform is identity:
         return []
@@ -241,7 +243,7 @@ def _flat(transform: Any, position: int) -> Steps:
 
 
 def _is_lookup(step: Any) -> bool:
-    """Whether this is how Avalanche maps class labels."""
+    """Tell whether this is how Avalanche maps class labels."""
     return type(step) is partial and step.func is lookup
 
 
@@ -256,7 +258,7 @@ def _are_pure(steps: Steps | None) -> bool:
 
 
 def _apply(step: Any, column: Any) -> Any:
-    """``step`` of each sample's part. A column is a tensor, a list, or ``_Pixels``."""
+    """Apply a step to a column, which is a tensor, a list, or ``_Pixels``."""
     kind = type(step)
     if kind is ToTensor and isinstance(column, _Pixels):
         images = torch.atleast_3d(column.values)

@@ -12,17 +12,18 @@ from functools import partial, wraps
 from types import SimpleNamespace
 from typing import Any, ClassVar, TypeVar, cast
 
-from avalanche.core import SupervisedPlugin
+from avalanche.core import BasePlugin, SupervisedPlugin
 
+from .._base.hooks import shadowed
 from .._stored.paths import Relay
-from ..core.hooks import shadowed
+from .experiences import count_chunk, ends_task
 from .strategies import Strategy, is_template_loop
 
 Callback = TypeVar("Callback", bound=Callable[..., None])
 
 
 def runs_first(callback: Callback) -> Callback:
-    """Marks a callback that comes before the same callback of unmarked plugins."""
+    """Mark a callback that comes before the same callback of unmarked plugins."""
     return _placed(callback, -2)
 
 
@@ -32,7 +33,7 @@ def runs_second(callback: Callback) -> Callback:
 
 
 def runs_last(callback: Callback) -> Callback:
-    """Marks a callback that comes after the same callback of unmarked plugins."""
+    """Mark a callback that comes after the same callback of unmarked plugins."""
     return _placed(callback, 1)
 
 
@@ -42,9 +43,10 @@ def _placed(callback: Callback, place: int) -> Callback:
         return callback
 
     @wraps(callback)
-    def noted(self: Any, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+    def noted(self: OrderFreePlugin, strategy: Strategy, **kwargs: object) -> None:
         _add_conductor(strategy)  # a strategy may skip the event before this one
-        callback(self, strategy, *args, **kwargs)
+        self._chunks_seen = count_chunk(strategy.experience, self._chunks_seen)
+        callback(self, strategy, **kwargs)
 
     vars(noted)["place"] = place
     return cast(Callback, noted)
@@ -57,20 +59,31 @@ class OrderFreePlugin(SupervisedPlugin):
     """
 
     _places: ClassVar[dict[str, int]] = {}  # by event
+    _chunks_seen = 0  # of the task. Only an online stream has more than one.
     in_trials = True  # a copy of it takes part in trial trainings
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**{"supports_distributed": True, **kwargs})
         marked = (v for v in vars(cls).values() if callable(v) and hasattr(v, "place"))
-        cls._places = {**cls._places, **{own.__name__: own.place for own in marked}}
+        cls._places = {
+            **cls._places,
+            **{callback.__name__: callback.place for callback in marked},
+        }
 
     def before_train_dataset_adaptation(
-        self, strategy: Strategy, *args: Any, **kwargs: Any
+        self, strategy: Strategy, **kwargs: object
     ) -> None:
         _add_conductor(strategy)
 
+    @property
+    def _begins_task(self) -> bool:
+        return self._chunks_seen == 1
+
+    def _ends_task(self, strategy: Strategy) -> bool:
+        return ends_task(strategy.experience, self._chunks_seen)
+
     def _experience_ended(self, strategy: Strategy) -> None:
-        """Runs when every plugin has had its ``after_training_exp``."""
+        """Clear up, once every plugin has had its ``after_training_exp``."""
 
 
 def _add_conductor(strategy: Strategy) -> None:
@@ -79,13 +92,13 @@ def _add_conductor(strategy: Strategy) -> None:
         strategy.plugins = [_Conductor(), *listed_plugins(strategy)]
 
 
-def listed_plugins(strategy: Strategy) -> list[Any]:
-    """``strategy.plugins``, without those that only put the others in order."""
+def listed_plugins(strategy: Strategy) -> list[BasePlugin]:
+    """List ``strategy.plugins``, without those that only put the others in order."""
     return [p for p in strategy.plugins if not isinstance(p, (_Conductor, Relay))]
 
 
 def _conducting(event: str) -> Callable[..., None]:
-    def conduct(self: _Conductor, strategy: Strategy, **kwargs: Any) -> None:
+    def conduct(self: _Conductor, strategy: Strategy, **kwargs: object) -> None:
         # Avalanche goes on through the list that it has begun. The strategy gets a copy
         # in the user's order, for the next event and for any that this one causes.
         running = strategy.plugins
@@ -107,7 +120,7 @@ class _Conductor:
         self._orders: dict[str, tuple[list[Any], list[Any]]] = {}  # as listed, as run
 
     def __reduce__(self) -> Any:
-        """Pickles of 0.2.0 name this class, so it keeps its name and module."""
+        """Start afresh. Pickles of 0.2.0 name this class, so it must not move."""
         return _Conductor, ()
 
     before_training_exp = _conducting("before_training_exp")
@@ -123,8 +136,8 @@ class _Conductor:
     after_training_exp = _conducting("after_training_exp")
 
 
-def _in_order(plugins: list[Any], event: str) -> list[Any]:
-    def place(plugin: Any) -> int:
+def _in_order(plugins: list[BasePlugin], event: str) -> list[BasePlugin]:
+    def place(plugin: BasePlugin) -> int:
         return (
             plugin._places.get(event, 0) if isinstance(plugin, OrderFreePlugin) else 0
         )
@@ -155,7 +168,7 @@ def _ending_on_error(strategy: Strategy) -> Iterator[None]:
 
 
 def _run_guarded(
-    plugins: list[Any], event: str, strategy: Strategy, **kwargs: Any
+    plugins: list[BasePlugin], event: str, strategy: Strategy, **kwargs: object
 ) -> None:
     with _ending_on_error(strategy):
         for plugin in plugins:
@@ -163,13 +176,13 @@ def _run_guarded(
                 getattr(plugin, event)(strategy, **kwargs)
 
 
-def _guard_training(strategy: Strategy, **kwargs: Any) -> None:
+def _guard_training(strategy: Strategy, **kwargs: object) -> None:
     """Wrap the call that comes next, since no callback follows an error in it."""
     if not is_template_loop(strategy):
         return
     train = strategy._train_exp
 
-    def guarded(*args: Any, **kwargs: Any) -> Any:
+    def guarded(*args: object, **kwargs: object) -> Any:
         undo.close()
         with _ending_on_error(strategy):
             return train(*args, **kwargs)
@@ -177,7 +190,7 @@ def _guard_training(strategy: Strategy, **kwargs: Any) -> None:
     undo = shadowed(strategy, _train_exp=guarded)
 
 
-def end_experience(strategy: Strategy, **kwargs: Any) -> None:
+def end_experience(strategy: Strategy, **kwargs: object) -> None:
     """Let the plugins clear up."""
     strategy.plugins = listed_plugins(strategy)
     for plugin in strategy.plugins:

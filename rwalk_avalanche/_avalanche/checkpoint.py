@@ -14,8 +14,9 @@ import torch
 from avalanche import checkpointing
 from avalanche.training.plugins import AGEMPlugin
 
-from .._atomic import atomic_write
-from ..core.hooks import shadowed
+from .._base.files import atomic_write
+from .._base.hooks import shadowed
+from .._base.types import Batches
 from .callback_order import listed_plugins
 from .strategies import Strategy
 
@@ -56,7 +57,7 @@ def save_checkpoint(strategy: Strategy, path: str | os.PathLike[str]) -> None:
 
 @contextmanager
 def _between_experiences(strategy: Strategy) -> Iterator[None]:
-    """Takes out what training sets up anew, in case this is inside a callback."""
+    """Take out what training sets up anew, in case this is inside a callback."""
     before = dict(vars(strategy))
     strategy.plugins = listed_plugins(strategy)
     strategy.adapted_dataset, strategy.dataloader = None, []
@@ -82,7 +83,7 @@ def _without_generators(strategy: Strategy) -> ExitStack:
 class _NewIterator:
     """Unpickles as an iterator that is at the start of a loader."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Batches) -> None:
         self.loader = loader
 
     def __reduce__(self) -> Any:
@@ -101,7 +102,7 @@ class _DeviceRandomState:
 
 
 def _restore_random_state(device_name: str, state: list[int]) -> None:
-    """Checkpoints name this function, so it keeps its name and module."""
+    """Set a device's random state. Checkpoints name this, so it must not move."""
     device = torch.device(device_name)
     module = torch.get_device_module(device)
     if module.is_available() and (device.index or 0) < module.device_count():

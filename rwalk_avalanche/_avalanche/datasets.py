@@ -7,7 +7,7 @@ from copy import copy
 from typing import Any, NamedTuple
 
 import numpy as np
-from avalanche.benchmarks.utils import AvalancheDataset
+from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute
 from avalanche.benchmarks.utils.data import _FlatDataWithTransform
 from avalanche.benchmarks.utils.flat_data import FlatData
 from avalanche.benchmarks.utils.transform_groups import DefaultTransformGroups, identity
@@ -15,8 +15,10 @@ from torch.utils.data import ConcatDataset, Subset
 from torchvision.datasets import VisionDataset
 from torchvision.datasets.vision import StandardTransform
 
-from ..core.checksums import same_checksum, sample_checksum
-from ..core.no_trace import own_randomness
+from .._base.checksums import same_checksum, sample_checksum
+from .._base.no_trace import own_randomness
+from .._base.types import Sample
+from .._stored.states import State
 
 Transforms = tuple[str, Any]  # a keyword of AvalancheDataset, and its transform groups
 _KEYWORDS = ("frozen_transform_groups", "transform_groups")  # in the order applied
@@ -32,7 +34,7 @@ class Segment(NamedTuple):
 
 
 def segments(data: AvalancheDataset) -> list[Segment]:
-    """All samples of ``data``, by source."""
+    """Split the samples of ``data`` by their source."""
     everything = np.arange(len(data))
     group = data._flat_data._transform_groups.current_group
     whole = Segment(data._flat_data, everything, everything, [])
@@ -45,8 +47,8 @@ def _split(segment: Segment, node_type: Any, group: str = "") -> Iterator[Segmen
         yield segment
         return
     if group:
-        own = (getattr(node, f"_{keyword}")[group] for keyword in _KEYWORDS)
-        transforms = [*(t for t in own if t is not None), *transforms]
+        of_node = (getattr(node, f"_{keyword}")[group] for keyword in _KEYWORDS)
+        transforms = [*(t for t in of_node if t is not None), *transforms]
     if node._indices is not None:
         indices = np.array([node._indices[index] for index in indices.tolist()], int)
     parts = np.searchsorted(node._cumulative_sizes, indices, side="right")
@@ -56,13 +58,13 @@ def _split(segment: Segment, node_type: Any, group: str = "") -> Iterator[Segmen
         yield from _split(Segment(*inner, transforms), node_type, group)
 
 
-def attributes_of(data: AvalancheDataset) -> dict[str, Any]:
-    """The ``DataAttribute`` objects, by name."""
+def attributes_of(data: AvalancheDataset) -> State:
+    """Give the dataset's ``DataAttribute`` objects, by name."""
     return getattr(data, "_data_attributes", {})
 
 
-def attribute_places(attribute: Any) -> list[tuple[Any, int]]:
-    """For each sample, the sequence that has its value, and the index there."""
+def attribute_places(attribute: DataAttribute) -> list[tuple[Any, int]]:
+    """Find the sequence that has each sample's value, and the index there."""
     everything = np.arange(len(attribute))
     found: list[Any] = [None] * len(attribute)
     whole = Segment(getattr(attribute, "_data", attribute), everything, everything, [])
@@ -72,13 +74,13 @@ def attribute_places(attribute: Any) -> list[tuple[Any, int]]:
     return found
 
 
-def attribute_values(attribute: Any) -> list[Any]:
-    """``list(attribute)``, many times faster."""
+def attribute_values(attribute: DataAttribute) -> list[Any]:
+    """Do as ``list(attribute)``, many times faster."""
     return [source[index] for source, index in attribute_places(attribute)]
 
 
-def task_labels(data: Any) -> list[int]:
-    """Each sample's task label, or zeros if the dataset has none."""
+def task_labels(data: AvalancheDataset) -> list[int]:
+    """List each sample's task label, or zeros if the dataset has none."""
     if not hasattr(data, "targets_task_labels"):
         return [0] * len(data)
     return [int(task) for task in attribute_values(data.targets_task_labels)]
@@ -87,18 +89,22 @@ def task_labels(data: Any) -> list[int]:
 class JoinableValues(FlatData):
     """An attribute's values. Avalanche's own cannot be followed by a constant one."""
 
-    def concat(self, other: Any) -> Any:
+    def concat(self, other: object) -> Any:
         return super().concat(
             other if isinstance(other, FlatData) else FlatData([other])
         )
 
 
-def untransformed(data: Any, index: int) -> tuple[Any, list[Transforms]]:
-    """``data[index]`` before any transform or attribute, and its transforms."""
+def untransformed(
+    data: AvalancheDataset, index: int
+) -> tuple[Sample, list[Transforms]]:
+    """Read ``data[index]`` before any transform or attribute, and list those."""
     return _untransformed(data._flat_data, index)
 
 
-def _untransformed(data: Any, index: int) -> tuple[Any, list[Transforms]]:
+def _untransformed(
+    data: AvalancheDataset, index: int
+) -> tuple[Sample, list[Transforms]]:
     if isinstance(data, FlatData):
         part, inner = data._get_idx(index)
         sample, transforms = _untransformed(data._datasets[part], inner)
@@ -124,8 +130,10 @@ def _untransformed(data: Any, index: int) -> tuple[Any, list[Transforms]]:
     return data[index], []
 
 
-def _under_torchvision_transform(data: Any, index: int) -> tuple[Any, list[Transforms]]:
-    """The transform is taken off only if putting it back gives the dataset's sample."""
+def _under_torchvision_transform(
+    data: AvalancheDataset, index: int
+) -> tuple[Sample, list[Transforms]]:
+    """Take the transform off a sample, if putting it back gives the same sample."""
     bare = copy(data)
     bare.transform = identity
     bare.transforms = StandardTransform(

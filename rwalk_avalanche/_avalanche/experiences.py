@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from avalanche.benchmarks.scenarios.dataset_scenario import DatasetExperience
 from avalanche.benchmarks.scenarios.online import OnlineCLExperience
+from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.benchmarks.utils.utils import concat_datasets
 
 from .strategies import Strategy
@@ -19,35 +20,35 @@ Experience: TypeAlias = DatasetExperience
 
 
 def is_online(experience: Experience) -> bool:
-    """Whether this is one of the small parts that online streams consist of."""
+    """Tell whether this is one of the small chunks that online streams consist of."""
     return isinstance(experience, OnlineCLExperience)
 
 
 def is_part_of_task(experience: Experience) -> bool:
-    """Whether this is a part of an online stream that knows its task boundaries."""
+    """Tell whether this is a chunk of an online stream with task boundaries."""
     return is_online(experience) and experience.access_task_boundaries
 
 
 def lacks_boundaries(experience: Experience) -> bool:
-    """Whether this is a part of an online stream that does not tell its tasks apart."""
+    """Tell whether this is a chunk of an online stream without task boundaries."""
     return is_online(experience) and not experience.access_task_boundaries
 
 
 def whole_task(experience: Experience) -> Experience:
-    """The experience that this one is a known part of, or else itself."""
+    """Give the task that this is a chunk of, or else the experience itself."""
     if is_part_of_task(experience):
         return experience.origin_experience.logging()
     return experience.logging()
 
 
 def tasks_in_training(strategy: Strategy) -> Sequence[Experience]:
-    """The tasks that train now: one, or several under joint training."""
+    """List the tasks that train now: one, or several under joint training."""
     joint = getattr(strategy, "_experiences", None)  # as JointTraining has it
     return [whole_task(experience) for experience in joint or [strategy.experience]]
 
 
 def join_tasks(strategy: Strategy, tasks: Sequence[Experience]) -> Experience:
-    """One experience with the data of all ``tasks``, for ``strategy`` to train on."""
+    """Make one experience of all ``tasks``, for ``strategy`` to train on."""
     strategy._experiences = list(tasks)
     joint = copy(tasks[-1])
     joint._dataset = concat_datasets([task.dataset for task in tasks])
@@ -58,13 +59,13 @@ def join_tasks(strategy: Strategy, tasks: Sequence[Experience]) -> Experience:
 
 
 def task_key(experience: Experience) -> list[int]:
-    """Position and size of the experience's task, which tell it from its neighbours."""
+    """Give the position and size of the task, which tell it from its neighbours."""
     task = whole_task(experience)
     return [task._current_experience, len(task.dataset)]  # None outside a stream
 
 
 def ends_task(experience: Experience, chunks_seen: int) -> bool:
-    """Whether the task is over, once ``chunks_seen`` of its parts have trained.
+    """Tell whether the task is over, once ``chunks_seen`` of its chunks have trained.
 
     The count is needed because Avalanche does not set ``is_last_subexp`` when the
     parts divide a task evenly.
@@ -75,30 +76,30 @@ def ends_task(experience: Experience, chunks_seen: int) -> bool:
 
 
 def count_chunk(experience: Experience, chunks_seen: int) -> int:
-    """``chunks_seen``, including the experience that starts now."""
+    """Count the chunks of the task so far, with the one that starts now."""
     continues = is_part_of_task(experience) and not experience.is_first_subexp
     return chunks_seen + 1 if continues else 1
 
 
 def stream_length(stream: Any) -> int:
-    """The length of the stream that this one may be a slice of, or 0 if unknown."""
+    """Give the length of the whole stream behind a slice, or 0 if it is unknown."""
     return stream._full_length() if hasattr(stream, "_full_length") else 0
 
 
 def _origin(experience: Experience) -> Experience:
-    """The experience that an online part was cut from, or else itself."""
+    """Give the experience that an online chunk was cut from, or else itself."""
     origin = getattr(experience.logging(), "origin_experience", None)
     return (experience if origin is None else origin).logging()
 
 
 def stream_position(experience: Experience) -> int:
-    """The place of the experience, or of its origin, in its stream. −1 for none."""
+    """Give the place of the experience, or of its origin, in its stream, or −1."""
     position = _origin(experience)._current_experience
     return -1 if position is None else position
 
 
-def datasets_at(position: int, known: Iterable[Experience]) -> list[Any]:
-    """The datasets at ``position`` of the streams of the ``known`` experiences.
+def datasets_at(position: int, known: Iterable[Experience]) -> list[AvalancheDataset]:
+    """List the datasets at ``position`` of the streams of the ``known`` experiences.
 
     Those of the known experiences themselves come first.
     """

@@ -9,6 +9,7 @@ from itertools import chain, islice, repeat
 from typing import Any
 
 import torch
+from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.benchmarks.utils.data_loader import (
     MultiDatasetDataLoader,
     MultiDatasetSampler,
@@ -25,7 +26,8 @@ from torch.utils.data import (
     default_collate,
 )
 
-from ..core.no_trace import own_randomness
+from .._base.no_trace import own_randomness
+from .._base.types import Batch, Batches, Collate
 from .strategies import Strategy, overrides
 
 # The template's make_train_dataloader passes all of these, as nobody does by hand.
@@ -33,7 +35,7 @@ _STOCK_OPTIONS = {"num_workers", "shuffle", "pin_memory", "drop_last"}
 
 
 def is_stock_balanced(loader: Any) -> bool:
-    """Whether the template, and not the user, chose to balance this loader's tasks."""
+    """Tell whether the template, and not the user, made this loader balance tasks."""
     balanced = type(loader) is TaskBalancedDataLoader
     return balanced and loader.loader_kwargs.keys() >= _STOCK_OPTIONS
 
@@ -47,28 +49,28 @@ def use_plain_loader(strategy: Strategy) -> None:
 
 
 def collate_of(loader: Any) -> Any:
-    """The function that makes this loader's batches, or None if it is the default."""
+    """Give the function that makes this loader's batches, or None for the default."""
     collate = loader_option(loader, "collate_fn")
     return None if collate is default_collate else collate
 
 
-def collate_for(strategy: Strategy, data: Any) -> Any:
-    """The function that makes batches of ``data`` which this strategy understands."""
-    own = None
+def collate_for(strategy: Strategy, data: AvalancheDataset) -> Collate:
+    """Find the function that makes batches of ``data`` for this strategy."""
+    for_evaluation = None
     if overrides(strategy, "make_eval_dataloader"):
         before = strategy.adapted_dataset, strategy.dataloader
         try:
             strategy.adapted_dataset = data
             strategy.make_eval_dataloader()
-            own = collate_of(strategy.dataloader)
+            for_evaluation = collate_of(strategy.dataloader)
         finally:
             strategy.adapted_dataset, strategy.dataloader = before
     in_use = collate_of(getattr(strategy, "dataloader", None))
-    return own or collate_of(data) or in_use or default_collate
+    return for_evaluation or collate_of(data) or in_use or default_collate
 
 
 def unpadded_length(strategy: Strategy) -> int | None:
-    """How many of this rank's samples are its own, if the loader pads its shards."""
+    """Count this rank's real samples, if the loader pads its shards."""
     loader = strategy.dataloader
     sharded = isinstance(getattr(loader, "sampler", None), DistributedSampler)
     if not sharded and not getattr(loader, "distributed_sampling", False):
@@ -77,8 +79,8 @@ def unpadded_length(strategy: Strategy) -> int | None:
     return len(range(rank, len(strategy.adapted_dataset), ranks))
 
 
-def datasets_behind(loader: Any) -> list[Any] | None:
-    """The datasets whose concatenation the loader indexes, if that is all it does."""
+def datasets_behind(loader: Batches) -> list[AvalancheDataset] | None:
+    """List the datasets that the loader indexes, if that is all that it does."""
     if type(loader) is DataLoader and loader.batch_sampler is not None:
         return [loader.dataset]
     if isinstance(loader, MultiDatasetDataLoader) and all(
@@ -90,7 +92,7 @@ def datasets_behind(loader: Any) -> list[Any] | None:
 
 
 def epoch_of_indices(loader: Any) -> Iterable[list[int]]:
-    """The batches that a loader with :func:`datasets_behind` would load next."""
+    """Draw the batches that a loader with :func:`datasets_behind` would load next."""
     if isinstance(loader, DataLoader):
         sampler, generator = loader.batch_sampler or (), loader.generator
     else:  # as its _get_loader does, less a search for FFCV that reads every index
@@ -111,14 +113,14 @@ def epoch_of_indices(loader: Any) -> Iterable[list[int]]:
     return sampler
 
 
-def loader_option(loader: Any, name: str) -> Any:
-    """An argument of ``DataLoader``, also for Avalanche's loaders, or None."""
+def loader_option(loader: Batches, name: str) -> Any:
+    """Read an argument of a ``DataLoader`` or of Avalanche's loaders, or give None."""
     return getattr(loader, "loader_kwargs", {}).get(name, getattr(loader, name, None))
 
 
 @contextmanager
-def generator_restored(loader: Any) -> Iterator[None]:
-    """Epochs inside the block do not change the loader's later shuffles."""
+def generator_restored(loader: Batches) -> Iterator[None]:
+    """Keep epochs inside the block from changing the loader's later shuffles."""
     generator = loader_option(loader, "generator")
     state = generator and generator.get_state()
     try:
@@ -129,7 +131,7 @@ def generator_restored(loader: Any) -> Iterator[None]:
 
 
 def draws_in_an_epoch(loader: Any) -> list[float]:
-    """How often an epoch gives each sample of :func:`datasets_behind`."""
+    """Count how often an epoch gives each sample of :func:`datasets_behind`."""
     sampler = getattr(loader, "sampler", None)
     if type(sampler) is WeightedRandomSampler and sampler.replacement:
         return (sampler.weights * len(sampler) / sampler.weights.sum()).tolist()
@@ -146,7 +148,7 @@ def draws_in_an_epoch(loader: Any) -> list[float]:
 
 
 def serves_only(loader: Any, data: Any) -> bool:
-    """Whether the loader gives ``data`` with no sampling that anyone asked for."""
+    """Tell whether the loader gives ``data`` with no sampling of the user's own."""
     if is_stock_balanced(loader):
         return sum(map(len, loader.datasets)) == len(data)
     plain_samplers = (RandomSampler, SequentialSampler, DistributedSampler)
@@ -158,8 +160,8 @@ def serves_only(loader: Any, data: Any) -> bool:
 class StandIn:
     """Gives batches in place of a loader, whose attributes it has."""
 
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
+    def __init__(self, loader: Batches) -> None:
+        self._loader: Any = loader
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -167,8 +169,8 @@ class StandIn:
         return getattr(self._loader, name)
 
 
-def behind_stand_ins(loader: Any) -> Any:
-    """The loader that the strategy, or another plugin, made."""
+def behind_stand_ins(loader: Batches) -> Batches:
+    """Give the loader that the strategy, or another plugin, made."""
     return behind_stand_ins(loader._loader) if isinstance(loader, StandIn) else loader
 
 
@@ -179,7 +181,7 @@ class Served(StandIn):
     """
 
     def __init__(
-        self, loader: Any, read: Callable[[Any], Any], order: Any = None
+        self, loader: Batches, read: Callable[[Any], Any], order: Any = None
     ) -> None:
         super().__init__(loader)
         self._read, self._order = read, order
@@ -187,7 +189,7 @@ class Served(StandIn):
     def __len__(self) -> int:
         return len(self._loader if self._order is None else self._order)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Batch]:
         return map(self._read, self._order or epoch_of_indices(self._loader))
 
 
@@ -201,7 +203,7 @@ class Cycled(StandIn):
     def __len__(self) -> int:
         return self._steps
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Batch]:
         return islice(
             chain.from_iterable(repeat(self._loader, self._steps)), self._steps
         )

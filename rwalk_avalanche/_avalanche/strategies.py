@@ -7,16 +7,18 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
+from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.distributed import DistributedHelper
 from avalanche.models import DynamicModule, MultiTaskModule, avalanche_forward
 from avalanche.training.supervised import JointTraining
 from avalanche.training.templates import SupervisedTemplate
 from torch import nn
 
-from ..core import ranks
-from ..core.labels import Heads
-from ..core.no_trace import own_randomness
-from ..core.parameters import unwrap
+from .._base import ranks
+from .._base.labels import Heads
+from .._base.no_trace import own_randomness
+from .._base.parameters import unwrap
+from .._base.types import Batch, Criterion, Output, Targets
 
 if TYPE_CHECKING:
     from typing import TypeAlias
@@ -25,12 +27,12 @@ Strategy: TypeAlias = SupervisedTemplate
 
 
 def is_multi_task(model: nn.Module) -> bool:
-    """Whether the model takes task labels and has a head for each."""
+    """Tell whether the model takes task labels and has a head for each."""
     return isinstance(unwrap(model), MultiTaskModule)
 
 
 def growing_parameters(model: nn.Module) -> set[int]:
-    """The ``id`` of each parameter that Avalanche enlarges for new classes."""
+    """Give the ``id`` of each parameter that Avalanche enlarges for new classes."""
     return {
         id(parameter)
         for module in model.modules()
@@ -40,39 +42,40 @@ def growing_parameters(model: nn.Module) -> set[int]:
 
 
 def device_of(strategy: Strategy) -> torch.device:
-    """Where the model is. An ``Agent`` has no ``device`` of its own."""
+    """Find where the model is. An ``Agent`` has no ``device`` of its own."""
     return next(strategy.model.parameters()).device
 
 
-def buffers_of(strategy: Strategy) -> list[Any]:
-    """The stored samples of the strategy and its plugins, a dataset for each policy."""
+def buffers_of(strategy: Strategy) -> list[AvalancheDataset]:
+    """List the datasets of stored samples that the strategy and its plugins have."""
     policies = (
-        getattr(own, "storage_policy", None) for own in (strategy, *strategy.plugins)
+        getattr(owner, "storage_policy", None)
+        for owner in (strategy, *strategy.plugins)
     )
     return [policy.buffer for policy in policies if policy is not None]
 
 
-def criterion_of(strategy: Strategy) -> Any:
-    """The criterion that the user gave, even while a plugin stands in for it."""
+def criterion_of(strategy: Strategy) -> Criterion:
+    """Give the user's criterion, even while a plugin stands in for it."""
     criterion = installed_criterion(strategy)
     return getattr(criterion, "stands_in_for", criterion)
 
 
 def installed_criterion(strategy: Strategy) -> Any:
-    """The criterion that the strategy and its plugins call now."""
+    """Give the criterion that the strategy and its plugins call now."""
     return getattr(strategy, "_criterion", None)
 
 
-def install_criterion(strategy: Strategy, criterion: Any) -> None:
+def install_criterion(strategy: Strategy, criterion: Criterion) -> None:
     """Make the strategy and its plugins call ``criterion``."""
     strategy._criterion = criterion
 
 
 def overrides(strategy: Strategy, method: str) -> bool:
-    """Whether the strategy has its own version of one of the template's methods."""
-    own = getattr(strategy, method, None)
+    """Tell whether the strategy has replaced one of the template's methods."""
+    current = getattr(strategy, method, None)
     stock = getattr(SupervisedTemplate, method)
-    return own is not None and getattr(own, "__func__", own) is not stock
+    return current is not None and getattr(current, "__func__", current) is not stock
 
 
 def is_template_loop(strategy: Strategy) -> bool:
@@ -82,7 +85,7 @@ def is_template_loop(strategy: Strategy) -> bool:
 
 @contextmanager
 def restored_afterwards(strategy: Strategy) -> Iterator[None]:
-    """Lets the block set the strategy's model, batch, output and criterion."""
+    """Let the block set the strategy's model, batch, output and criterion."""
     names = "model", "mbatch", "mb_output", "_criterion"
     before = {name: vars(strategy)[name] for name in names if name in vars(strategy)}
     try:
@@ -94,7 +97,7 @@ def restored_afterwards(strategy: Strategy) -> Iterator[None]:
         vars(strategy).update(before)
 
 
-def set_batch(strategy: Strategy, batch: Any) -> Any:
+def set_batch(strategy: Strategy, batch: Batch) -> Batch:
     """Make this ``strategy.mbatch``, on the device, and return it."""
     strategy.mbatch = batch
     if hasattr(strategy, "_unpack_minibatch"):
@@ -105,27 +108,27 @@ def set_batch(strategy: Strategy, batch: Any) -> Any:
 
 
 def has_stock_batches(strategy: Strategy) -> bool:
-    """Whether the strategy takes its targets, unchanged, from a batch's second part."""
+    """Tell whether the strategy's targets are a batch's second part, unchanged."""
     stock = SupervisedTemplate.mb_y
     has_own_targets = getattr(type(strategy), "mb_y", stock) is not stock
     return not has_own_targets and not overrides(strategy, "_unpack_minibatch")
 
 
-def targets_of_batch(strategy: Strategy) -> Any:
-    """The targets of ``strategy.mbatch``."""
+def targets_of_batch(strategy: Strategy) -> Targets:
+    """Give the targets of ``strategy.mbatch``."""
     return strategy.mb_y if hasattr(type(strategy), "mb_y") else strategy.mbatch[1]
 
 
 def heads_of_batch(strategy: Strategy) -> Heads:
-    """The task labels of ``strategy.mbatch``, or 0 for a model with one head."""
+    """Give the task labels of ``strategy.mbatch``, or 0 for a model with one head."""
     if not is_multi_task(strategy.model):
         return 0
     has_own = hasattr(type(strategy), "mb_task_id")
     return strategy.mb_task_id if has_own else strategy.mbatch[-1]
 
 
-def run_model(strategy: Strategy) -> Any:
-    """The output for ``strategy.mbatch``, through a custom ``forward`` if there is one.
+def run_model(strategy: Strategy) -> Output:
+    """Run the model on ``strategy.mbatch``, through any custom ``forward``.
 
     The stock ``forward`` is passed over: between experiences it omits task labels.
     """
@@ -136,7 +139,7 @@ def run_model(strategy: Strategy) -> Any:
 
 
 def from_main_process(indices: Sequence[int]) -> list[int]:
-    """The main process's ``indices``, so that all ranks make the same choice."""
+    """Give the main process's ``indices``, so that all ranks choose alike."""
     # Not DistributedHelper's collectives, which copy to the CPU without waiting.
     box = [[int(index) for index in indices]]
     if DistributedHelper.is_distributed:
@@ -144,6 +147,6 @@ def from_main_process(indices: Sequence[int]) -> list[int]:
     return box[0]
 
 
-def from_all_ranks(value: Any) -> list[Any]:
-    """Each rank's ``value``."""
+def from_all_ranks(value: object) -> list[Any]:
+    """Gather each rank's ``value``."""
     return ranks.gather(value) if DistributedHelper.is_distributed else [value]

@@ -8,11 +8,12 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
+from avalanche.core import BasePlugin
 from avalanche.logging import BaseLogger
 from avalanche.training.plugins import EarlyStoppingPlugin, EvaluationPlugin
 from avalanche.training.templates.base_sgd import PeriodicEval
 
-from ..core.no_trace import own_randomness
+from .._base.no_trace import own_randomness
 from .callback_order import end_experience
 from .loaders import Cycled, generator_restored
 from .strategies import Strategy, device_of, from_all_ranks
@@ -31,7 +32,7 @@ class Trial(NamedTuple):
 
 
 def trial_steps(strategy: Strategy, share: float) -> int:
-    """``share`` of the steps that the task will train for."""
+    """Count ``share`` of the steps that the task will train for."""
     try:
         steps = len(strategy.dataloader) * strategy.train_epochs
     except TypeError:
@@ -41,8 +42,8 @@ def trial_steps(strategy: Strategy, share: float) -> int:
     return max(round(share * steps), min(steps, _FEWEST_STEPS))
 
 
-def _joins_trials(plugin: Any) -> bool:
-    """Users' own plugins stay out unless they ask, since they may write anywhere."""
+def _joins_trials(plugin: BasePlugin) -> bool:
+    """Tell whether a plugin joins. A user's must ask, since it may write anywhere."""
     packages = ("avalanche", __name__.partition(".")[0])
     is_known = type(plugin).__module__.partition(".")[0] in packages
     return getattr(plugin, "in_trials", is_known and not isinstance(plugin, _OBSERVERS))
@@ -50,21 +51,20 @@ def _joins_trials(plugin: Any) -> bool:
 
 def run_trial(
     strategy: Strategy,
-    plugin: Any,
+    plugin: BasePlugin,
     prepare: Callable[[Any], None],
     measure: Callable[[Strategy], Any],
     steps: int,
 ) -> Trial:
-    """All trials of a task start from its random state, and so have its batches.
+    """Train a copy of the strategy. All trials of a task have the same batches.
 
     :param prepare: is given the copy of ``plugin``.
     :param measure: is called before each backward pass.
     """
     shell = copy(strategy)
     shell.plugins = [p for p in strategy.plugins if p is plugin or _joins_trials(p)]
-    shell.evaluator = shell._eval_streams = shell.mbatch = shell.mb_output = (
-        shell.loss
-    ) = None
+    for name in "evaluator", "_eval_streams", "mbatch", "mb_output", "loss":
+        setattr(shell, name, None)
     shared = (getattr(strategy, name, None) for name in _SHARED)
     memo = {id(value): value for value in shared}
     try:
@@ -85,8 +85,8 @@ def run_trial(
         finally:
             end_experience(trial)
     numbers = [float(value) for value in values] or [float("nan")]
-    own = numbers[0], fmean(numbers[-max(1, len(numbers) // 3) :])
-    first, final = map(fmean, zip(*from_all_ranks(own)))
+    of_this_rank = numbers[0], fmean(numbers[-max(1, len(numbers) // 3) :])
+    first, final = map(fmean, zip(*from_all_ranks(of_this_rank)))
     return Trial(first, final, trial)
 
 
@@ -94,6 +94,6 @@ class _Measuring:
     def __init__(self, measure: Callable[[], None]) -> None:
         self._measure = measure
 
-    def before_backward(self, strategy: Strategy, **kwargs: Any) -> None:
+    def before_backward(self, strategy: Strategy, **kwargs: object) -> None:
         with torch.no_grad():
             self._measure()

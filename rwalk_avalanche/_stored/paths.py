@@ -30,11 +30,13 @@ _RELEASED_NAMES = {
     # 0.2.0
     "_avalanche.decoded": "Decoded Decoder",
     "core.any_loop": "RWalk EWCPlusPlus PathIntegral",
+    "core.soap": "ConvSOAP",
     "metrics.capacity": "CapacityMetrics",
     "metrics.history": "History",
     "metrics.logger": "TidyCSVLogger",
     "metrics.plugin": "RWalkMetrics References",
     "metrics.tally": "Tally",
+    "plugins.augment": "random_shift_flip random_warp",
     "plugins.in_memory": "InMemoryPlugin _Fetcher _Served _Shuffles",
     "replay.buffer": "PerClassBuffer",
     "replay.exemplar": "Exemplar _Copies",
@@ -55,11 +57,11 @@ _RELAYED_METHODS = {
 class Retired:
     """Holds the attributes of a private class that is gone, for a migration to read."""
 
-    def __new__(cls, *fields: Any) -> Retired:
+    def __new__(cls, *fields: object) -> Retired:
         return super().__new__(cls)
 
     def batch(self) -> None:
-        """A loader of 0.2.0 holds this method. Training makes a new loader."""
+        """Stand in for a method that a loader of 0.2.0 holds, and never calls again."""
 
 
 class Relay:
@@ -78,7 +80,7 @@ class _OwnerOfRelayedMethods:
         return _do_nothing
 
 
-def _do_nothing(*args: Any, **kwargs: Any) -> None:
+def _do_nothing(*args: object, **kwargs: object) -> None:
     pass
 
 
@@ -94,7 +96,7 @@ def _stand_in(name: str) -> Any:
 
 
 def finder(old_path: str) -> Callable[[str], Any]:
-    """A module's ``__getattr__``, which finds the classes that were at ``old_path``."""
+    """Make a module's ``__getattr__``, which finds the classes of ``old_path``."""
     names = _RELEASED_NAMES[old_path.partition(".")[2]].split()
 
     def find(name: str) -> Any:

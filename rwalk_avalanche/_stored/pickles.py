@@ -12,7 +12,7 @@ Named = TypeVar("Named")
 
 
 def public(thing: Named) -> Named:
-    """Makes pickles name it as users import it, so that its file can move."""
+    """Make pickles name it as users import it, so that its file can move."""
     thing.__module__ = __name__.partition(".")[0]
     return thing
 
@@ -23,11 +23,11 @@ class VersionedPickle:
     _pickle_kind: ClassVar[str]
 
     def _helpers_as_data(self) -> Attributes:
-        """What to pickle in place of each attribute that holds a private class."""
+        """Give what to pickle in place of each attribute that holds a private class."""
         return {}
 
     def _helpers_from_data(self, pickled: Attributes) -> Attributes:
-        """The reverse of :meth:`_helpers_as_data`."""
+        """Undo :meth:`_helpers_as_data`."""
         return {}
 
     def __getstate__(self) -> Attributes:
@@ -60,14 +60,14 @@ def _regulariser_from_1(pickled: Attributes) -> None:
         "_fisher_samples": "fisher_samples",
     }
     state = pickled.pop("_saved")
-    own = {
+    arguments = {
         "RWalkPlugin": names.keys() - {"si_lambda"},
         "EWCPlusPlusPlugin": names.keys() - {"si_lambda", "eps"},
         "PathIntegralPlugin": {"si_lambda", "eps"},
     }[state["kind"]]
     pickled.pop("_inner_steps", None)
     pickled["_regulariser"] = {
-        "method": {names[old]: pickled.pop(old) for old in own},
+        "method": {names[old]: pickled.pop(old) for old in arguments},
         "state": state,
         "is_verified": pickled.pop("_verified"),
     }

@@ -6,7 +6,7 @@ release then refuses the state, where it would otherwise drop what it does not k
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Protocol
 
 State = dict[str, Any]
@@ -21,7 +21,7 @@ class Stateful(Protocol):
 
 
 def _regulariser_from_1(state: State) -> State:
-    """Version 1 had Ω and θ* among the running sums, and one merged protection."""
+    """Move Ω and θ* out of the running sums, and put the protection in a list."""
 
     def as_penalty(tensors: State) -> State:
         roots, anchor = tensors["root"], tensors["anchor"]
@@ -29,14 +29,14 @@ def _regulariser_from_1(state: State) -> State:
 
     tensors = state["tensors"]
     protections = [state["protection"]["tensors"]] if state.get("protection") else []
-    protected = {name for own in protections for name in own["anchor"]}
+    protected = {name for fields in protections for name in fields["anchor"]}
     counters = "tasks", "task_steps", "window_steps", "finite_steps"
     return {
         **{key: state[key] for key in counters},
         # Release 0.1.0 counted every parameter as used from a task's first step.
         "used": state.get("used", [*tensors["anchor"]] if state["task_steps"] else []),
         "tensors": {k: v for k, v in tensors.items() if k not in ("root", "anchor")},
-        "penalties": [as_penalty(own) for own in (tensors, *protections)],
+        "penalties": [as_penalty(fields) for fields in (tensors, *protections)],
         "held_layers": sorted({name.rpartition(".")[0] for name in protected}),
         "task_key": state["task"],
         "chunks_seen": state["parts"],
@@ -48,7 +48,7 @@ def _regulariser_from_1(state: State) -> State:
 
 
 def _regulariser_from_2(state: State) -> State:
-    """Version 2 had the sum of the tasks' Kronecker Fishers, each times 1.5.
+    """Weigh the sum of the tasks' Kronecker Fishers, which had each times 1.5.
 
     A task's term is now its Fisher times a scale of its own, for which 3 / 8 is usual.
     """
@@ -60,7 +60,7 @@ def _regulariser_from_2(state: State) -> State:
 
 
 def _buffer_from_1(state: State) -> State:
-    """Version 1 ranked exemplars by their order alone. 0.1.0 lacked two entries."""
+    """Rank the exemplars by their order, and add two entries that 0.1.0 lacked."""
 
     def exemplar(place: int, old: State) -> State:
         new = {"checksum": old.get("signature"), "rank": place + 0.5, **old}
@@ -79,7 +79,7 @@ def _buffer_from_1(state: State) -> State:
 
 
 def _with_arrivals(state: State) -> State:
-    """Exemplars did not say which samples they had come with."""
+    """Say that it is unknown which samples the exemplars came with."""
     groups = [
         {**group, "exemplars": [{"arrival": None, **e} for e in group["exemplars"]]}
         for group in state["groups"]
@@ -88,12 +88,12 @@ def _with_arrivals(state: State) -> State:
 
 
 def _with_chunks_seen(state: State) -> State:
-    """Version 1 had ``parts`` for the chunks of an online task."""
+    """Rename ``parts``, the count of an online task's chunks."""
     return {"chunks_seen" if key == "parts" else key: state[key] for key in state}
 
 
 def _checkpoint_from_1(state: State) -> State:
-    """Version 1 did not time training apart from evaluation."""
+    """Say that the time of training alone is unknown."""
     return {**state, "training_seconds": None}
 
 
@@ -118,12 +118,12 @@ _MIGRATIONS: dict[str, list[Callable[[State], State]]] = {
 
 
 def format_header(kind: str) -> State:
-    """The entries that say what a state is of, and which format it has."""
+    """Make the entries that say what a state is of, and which format it has."""
     return {"kind": kind, "format_version": len(_MIGRATIONS[kind]) + 1}
 
 
-def upgraded(state: Mapping[str, Any], kind: str) -> State:
-    """``state`` in today's format. It is not changed itself.
+def upgraded(state: State, kind: str) -> State:
+    """Make a copy of ``state`` in today's format.
 
     :raises ValueError: for a state of another kind, or from a later release.
     """

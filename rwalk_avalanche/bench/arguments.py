@@ -229,7 +229,7 @@ def _shared_flags() -> argparse.ArgumentParser:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    """The parser of ``rwalk-bench``."""
+    """Make the parser of ``rwalk-bench``."""
     parser = argparse.ArgumentParser(
         prog="rwalk-bench", description="Compare RWalk with other continual learners."
     )

@@ -14,7 +14,7 @@ from avalanche.training.plugins import EvaluationPlugin
 from avalanche.training.templates import SupervisedTemplate
 
 from .. import InMemoryPlugin
-from ..core.checks import check_choice, check_count
+from .._base.checks import check_choice, check_count
 from .engine.plan import Space
 from .engine.search import log_range
 from .method import Method
@@ -116,6 +116,8 @@ class _EqualSteps(SupervisedPlugin):
         super().__init__()
         self._batches = batches
 
-    def before_training_exp(self, strategy: SupervisedTemplate, **kwargs: Any) -> None:
+    def before_training_exp(
+        self, strategy: SupervisedTemplate, **kwargs: object
+    ) -> None:
         samples = len(strategy.experience.dataset)
         self._batches.steps = max(1, math.ceil(samples / strategy.train_mb_size))

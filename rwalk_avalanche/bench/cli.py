@@ -6,7 +6,7 @@ import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from .arguments import make_parser
 
@@ -53,12 +53,12 @@ def _report(args: Namespace) -> Results:
 
 
 def _say(text: str, stream: TextIO) -> None:
-    """Characters that the stream cannot encode are spelt out."""
+    """Print the text, and spell out characters that the stream cannot encode."""
     encoding = stream.encoding or "utf-8"
     print(text.encode(encoding, "namereplace").decode(encoding), file=stream)
 
 
-def _show_warning(message: Any, *details: Any, **more: Any) -> None:
+def _show_warning(message: object, *details: object, **more: object) -> None:
     _say(f"rwalk-bench: warning: {message}", sys.stderr)
 
 

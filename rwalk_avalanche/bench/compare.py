@@ -8,16 +8,17 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from avalanche.benchmarks import CLScenario
+from avalanche.core import BasePlugin
 from avalanche.models import MultiTaskModule
 from avalanche.training.templates import SupervisedTemplate
 
 from .. import LossMaskPlugin, SolvedHeadPlugin, reference_accuracies, rwalk_metrics
-from ..core.checks import check_choice, check_count
-from ..core.no_trace import seeded
-from ..core.parameters import unwrap
+from .._base.checks import check_choice, check_count
+from .._base.no_trace import seeded
+from .._base.parameters import unwrap
 from ..results.collection import Results
 from ..results.files import Settings, file_stem, run_name, with_settings
 from .engine.plan import Accuracies, Progress, Reference, Row, Run, Session, Training
@@ -280,7 +281,7 @@ def _begin(
 def _loss_mask(strategy: SupervisedTemplate) -> str:
     """Say what the loss covers, as far as this package's plugins and the model show."""
 
-    def plugins_of(*kinds: type) -> list[Any]:
+    def plugins_of(*kinds: type) -> list[BasePlugin]:
         return [p for p in strategy.plugins if set(kinds) & set(type(p).__mro__)]
 
     heads = {mask.head for mask in plugins_of(LossMaskPlugin)}

@@ -41,12 +41,13 @@ def rows_of(args: Namespace, data: Data) -> list[Row]:
         _check_device(args.device)
     shared = {key: getattr(args, key) for key in SETTINGS}
     shared.update(data.options(args.tasks, args.model))
-    rows = {}  # by their configuration, since a method without λ has one row for all
-    for protocol, strength in product(_protocols(args, data), args.strengths or [None]):
+    # By configuration, since a method without λ has one row for all its values.
+    rows: dict[Config, Row] = {}
+    for row, strength in product(_protocols(args, data), args.strengths or [None]):
         options = {**shared, "lambda": strength}
-        config = make_config(options, *protocol, 0)
+        config = make_config(options, row.method, row.head, row.exemplars, seed=0)
         _warn_of_lone_classes(config, data)
-        rows[config] = _row(args, data, protocol, options)
+        rows[config] = _row(args, data, row, options)
     return list(rows.values())
 
 

@@ -17,9 +17,9 @@ from avalanche.training.storage_policy import ExemplarsBuffer
 from avalanche.training.templates import BaseTemplate, SupervisedTemplate
 from torch import nn
 
+from .._base.checksums import tensors_checksum
+from .._base.parameters import as_real
 from .._stored.pickles import public
-from ..core.checksums import tensors_checksum
-from ..core.parameters import as_real
 from .engine.search import checked_space
 
 MakeStrategy = Callable[..., SupervisedTemplate]
@@ -58,8 +58,8 @@ class Method:
     search: Mapping[str, Any] = field(default_factory=dict)
 
 
-def as_method(name: Any, given: Any) -> Method:
-    """A bare function is a method without settings."""
+def as_method(name: object, given: Any) -> Method:
+    """Check a method. A bare function becomes one without settings."""
     method = given if isinstance(given, Method) else Method(given)
     if not isinstance(name, str) or not callable(method.make):
         raise ValueError(f"{name!r} must name a function that returns a new strategy")
@@ -75,7 +75,7 @@ def as_method(name: Any, given: Any) -> Method:
 
 @contextmanager
 def new_strategy(method: Method) -> Iterator[SupervisedTemplate]:
-    """One run's strategy, without a progress bar of its own.
+    """Make one run's strategy, without a progress bar of its own.
 
     Frozen layers may come from outside the function. Their buffers are put back after
     the block.
@@ -95,7 +95,9 @@ def new_strategy(method: Method) -> Iterator[SupervisedTemplate]:
     if changing or strategy.clock.train_iterations:
         _refuse(type(changing[0]).__name__ if changing else "training")
     layers = (part for part in shared if isinstance(part, nn.Module))
-    buffers = [(own, own.clone()) for layer in layers for own in layer.buffers(False)]
+    buffers = [
+        (buffer, buffer.clone()) for layer in layers for buffer in layer.buffers(False)
+    ]
     checksum = _checksum(weights)
     loggers = strategy.evaluator.loggers
     strategy.evaluator.loggers = [
@@ -110,8 +112,8 @@ def new_strategy(method: Method) -> Iterator[SupervisedTemplate]:
         _refuse("frozen Parameter, which training has changed")
 
 
-def _is_a(part: Any, *kinds: type) -> bool:
-    """Some of Avalanche's classes are protocols, which ``isinstance`` refuses."""
+def _is_a(part: object, *kinds: type) -> bool:
+    """Do as ``isinstance``, which refuses those of Avalanche's that are protocols."""
     return any(kind in type(part).__mro__ for kind in kinds)
 
 
@@ -129,7 +131,7 @@ def _refuse(what: str) -> None:
 
 
 def _parts(strategy: SupervisedTemplate) -> dict[int, Any]:
-    """By id, what the strategy holds through its plugins, layers and containers."""
+    """Find what the strategy holds through its plugins, layers and containers."""
     found: dict[int, Any] = {}
     waiting: list[Any] = [strategy]
     while waiting:

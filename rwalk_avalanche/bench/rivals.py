@@ -65,7 +65,7 @@ class LwF(LwFPlugin):
         super().__init__()
         self.lwf, self.by_task = _DistillationByHead(weight), by_task
 
-    def after_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
+    def after_training_exp(self, strategy: Strategy, **kwargs: object) -> None:
         super().after_training_exp(strategy, **kwargs)
         self.lwf.prev_model.eval()
         if self.by_task and _classes_of(strategy) not in self.lwf.heads:
@@ -101,7 +101,9 @@ class GDumb(GDumbPlugin):
         super().__init__()
         self._budget = _Budget(per_class)
 
-    def after_train_dataset_adaptation(self, strategy: Strategy, **kwargs: Any) -> None:
+    def after_train_dataset_adaptation(
+        self, strategy: Strategy, **kwargs: object
+    ) -> None:
         self._budget.grow(self.storage_policy, strategy)
         super().after_train_dataset_adaptation(strategy, **kwargs)
 
@@ -113,7 +115,7 @@ class DarkReplay(DER):
         super().__init__(**arguments)
         self._budget = _Budget(per_class)
 
-    def _before_training_exp(self, **kwargs: Any) -> None:
+    def _before_training_exp(self, **kwargs: object) -> None:
         self._budget.grow(self.storage_policy, self)
         self.batch_size_mem = _replay_batch_size(self)
         super()._before_training_exp(**kwargs)
@@ -131,7 +133,7 @@ class AsymmetricReplay(ER_ACE):
         super().__init__(**arguments)
         self._budget = _Budget(per_class)
 
-    def _before_training_exp(self, **kwargs: Any) -> None:
+    def _before_training_exp(self, **kwargs: object) -> None:
         self._budget.grow(self.storage_policy, self)
         super()._before_training_exp(**kwargs)  # it stores the new classes
         if self.clock.train_exp_counter:
@@ -156,7 +158,7 @@ class ICaRLLoss(ICaRLLossPlugin):
 
     old_logits: Tensor | None
 
-    def before_training_exp(self, strategy: Strategy, *args: Any, **kw: Any) -> None:
+    def before_training_exp(self, strategy: Strategy, **kwargs: object) -> None:
         self._seen = [*self.old_classes, *_classes_of(strategy)]
         if len(set(self._seen)) < len(self._seen):
             raise ValueError("iCaRL needs new classes in each task")
@@ -171,7 +173,7 @@ class ICaRLLoss(ICaRLLossPlugin):
         seen = self._seen
         return F.binary_cross_entropy_with_logits(logits[:, seen], targets[:, seen])
 
-    def after_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
+    def after_training_exp(self, strategy: Strategy, **kwargs: object) -> None:
         self.old_classes += _classes_of(strategy)
 
     def state_dict(self) -> dict[str, list[int]]:
@@ -197,7 +199,7 @@ class NearestMean(SupervisedPlugin):
         self._classifier: NCMClassifier | None = None
 
     @torch.no_grad()
-    def after_training(self, strategy: Strategy, **kwargs: Any) -> None:
+    def after_training(self, strategy: Strategy, **kwargs: object) -> None:
         exemplars = DataLoader(self._replay.storage_policy.buffer.eval(), 256)
         strategy.model.eval()
         batches = [(self._features(strategy, x), y) for x, y, *_ in exemplars]
@@ -212,7 +214,7 @@ class NearestMean(SupervisedPlugin):
         self._classifier = NCMClassifier(normalize=True)
         self._classifier.replace_class_means_dict(means)
 
-    def after_eval_forward(self, strategy: Strategy, **kwargs: Any) -> None:
+    def after_eval_forward(self, strategy: Strategy, **kwargs: object) -> None:
         if (
             self._classifier
             and strategy.experience.origin_stream.name != self.except_on

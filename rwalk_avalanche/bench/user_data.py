@@ -12,8 +12,8 @@ import torch
 from avalanche.benchmarks import CLScenario, benchmark_from_datasets
 from avalanche.benchmarks.utils import AvalancheDataset
 
-from ..core.checks import check_choice
-from ..core.no_trace import own_randomness, seeded
+from .._base.checks import check_choice
+from .._base.no_trace import own_randomness, seeded
 
 HELD_OUT = "held-out"  # the name of the stream, where the benchmark has none
 _USUAL_NAMES = "valid", "validation", "val"

@@ -10,11 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..core.labels import class_labels
-from ..core.outputs import OutputForm
-from ..core.parameters import named_modules, plain_name, unwrap
-from ..core.samples import Samples
-from ..replay.features import find_layer
+from .._base.labels import class_labels
+from .._base.outputs import OutputForm
+from .._base.parameters import (
+    find_layer,
+    in_single_or_more,
+    named_modules,
+    plain_name,
+    unwrap,
+)
+from .._base.samples import Samples
 
 
 def _refusal(cause: str) -> ValueError:
@@ -103,4 +108,4 @@ def features_and_labels(
     chosen = logits.where(is_used, -torch.inf).argmax(1, keepdim=True)
     if (given.gather(1, chosen)[:, 0] < given.amax(1)).any():
         raise _refusal("the model does not predict by its largest output")
-    return features.to(torch.promote_types(features.dtype, torch.float32)), labels
+    return in_single_or_more(features), labels

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._base import ranks
+from .._base.checksums import tensors_checksum
+from .._base.parameters import find_layer, mark_as_solved, unwrap
+from .._base.samples import Samples
 from .._stored.pickles import Attributes, VersionedPickle
-from .._stored.states import format_header, upgraded
-from ..core import ranks
-from ..core.checksums import tensors_checksum
-from ..core.parameters import mark_as_solved, unwrap
-from ..core.samples import Samples
-from ..replay.features import find_layer
+from .._stored.states import State, format_header, upgraded
 from .backbone import backbone_tensors, features_and_labels, head_name, with_values
 from .statistics import ClassStatistics, FeatureSums
 
@@ -152,7 +151,10 @@ class HeadSolver:
         self._checksum = tensors_checksum(self._backbone.values())
 
     def _write(
-        self, head: Any, statistics: ClassStatistics, most_logit: float = torch.inf
+        self,
+        head: nn.Linear,
+        statistics: ClassStatistics,
+        most_logit: float = torch.inf,
     ) -> None:
         """Put the discriminant in the rows of the classes seen."""
         weights, biases = statistics.discriminant()
@@ -166,7 +168,7 @@ class HeadSolver:
 
     # ------------------------------------------------------------------ saving
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Give the statistics. An open task needs the earlier backbone too."""
         return {
             **format_header("solved head"),
@@ -176,7 +178,7 @@ class HeadSolver:
             "checksum": self._checksum,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Restore what :meth:`state_dict` returned."""
         state = upgraded(state, "solved head")
         self.statistics = state["statistics"] and ClassStatistics(**state["statistics"])
@@ -190,11 +192,11 @@ class SolverHolder(VersionedPickle):
     _pickle_kind = "solved head"
     _solver: HeadSolver
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Give the class statistics, as tensors and plain values."""
         return self._solver.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Restore what :meth:`state_dict` returned. Load the model's weights too."""
         self._solver.load_state_dict(state)
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..core import ranks
+from .._base import ranks
 
 # The ridges that the drift's fit chooses among, as shares of a's mean variance.
 _RIDGES = torch.logspace(-6, 3, 28, dtype=torch.float64, device="cpu")

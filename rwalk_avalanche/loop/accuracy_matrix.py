@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, Subset
 
+from .._base import ranks
+from .._base.checks import Setting, check_choice
+from .._base.labels import NoClassesError
+from .._base.no_trace import evaluation_mode
+from .._base.types import Output, Targets
 from .._stored.pickles import Attributes, VersionedPickle, public
-from .._stored.states import format_header, upgraded
-from ..core import ranks
-from ..core.checks import Setting, check_choice
-from ..core.labels import NoClassesError
-from ..core.no_trace import evaluation_mode
+from .._stored.states import State, format_header, upgraded
 from ..metrics import measures
 from ..metrics.counting import Tally
 from ..metrics.measures import Score, Scored, Scores
@@ -83,7 +84,7 @@ class AccuracyMatrix(VersionedPickle, Scored, Sequence):
         return self.matrix()[index]
 
     def matrix(self) -> list[list[float]]:
-        """Row k holds the scores on tasks 1 to k after task k."""
+        """Give the rows. Row k holds the scores on tasks 1 to k after task k."""
         return Scores(map(list, self._rows), self.score, self.head, self.reference)
 
     def evaluate(
@@ -102,7 +103,7 @@ class AccuracyMatrix(VersionedPickle, Scored, Sequence):
         if classes is not None:
             test_sets = _split(as_loader(test_sets), classes)
             if self._function is not None:
-                test_sets = [own.dataset for own in test_sets]
+                test_sets = [loader.dataset for loader in test_sets]
         elif not isinstance(test_sets, (list, tuple)):
             raise ValueError(
                 "test_sets must be a list with one for each task so far: to split one "
@@ -127,17 +128,17 @@ class AccuracyMatrix(VersionedPickle, Scored, Sequence):
 
     def _accuracies(self, model: nn.Module, loaders: list[DataLoader]) -> list[float]:
         try:
-            own = [set(classes_of(loader.dataset)) for loader in loaders]
-            if self.head == "multi" and min(map(len, own)) < 2:
+            by_task = [set(classes_of(loader.dataset)) for loader in loaders]
+            if self.head == "multi" and min(map(len, by_task)) < 2:
                 raise ValueError(
                     "a task has one class, so head='multi' would give 100%"
                 )
-            among = {"multi": own, "single": [set().union(*own)] * len(own)}
+            seen = set().union(*by_task) if self.head == "single" else None
             return [
-                _accuracy(model, loader, max(labels), allowed)
-                for loader, labels, allowed in zip(
-                    loaders, own, among.get(self.head or "", [None] * len(own))
+                _accuracy(
+                    model, loader, max(labels), labels if self.head == "multi" else seen
                 )
+                for loader, labels in zip(loaders, by_task)
             ]
         except NoClassesError as error:
             raise ValueError(
@@ -151,7 +152,11 @@ class AccuracyMatrix(VersionedPickle, Scored, Sequence):
         k, values = len(self), {"A": measures.average_accuracy(self)}
         if k > 1:
             values["F"] = measures.forgetting(self)
-        if self.reference and None not in (self.reference[k - 1 : k] or [None]):
+        if (
+            self.reference
+            and k <= len(self.reference)
+            and self.reference[k - 1] is not None
+        ):
             values["I"] = measures.intransigence(self, self.reference)
         if self.score is None:
             parts = [f"{name} = {100 * value:.1f}%" for name, value in values.items()]
@@ -162,20 +167,22 @@ class AccuracyMatrix(VersionedPickle, Scored, Sequence):
 
     __repr__ = __str__
 
-    def _setting(self) -> dict[str, Any]:
+    def _setting(self) -> State:
         return {"head": self.head, "score": self.score and list(self.score)}
 
-    def state_dict(self) -> dict[str, Any]:
-        """The rows so far, as plain values."""
+    def state_dict(self) -> State:
+        """Give the rows so far, as plain values."""
         rows = [list(row) for row in self._rows]
         return {**format_header("AccuracyMatrix"), **self._setting(), "rows": rows}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Restore what :meth:`state_dict` returned."""
         state = upgraded(state, "AccuracyMatrix")
-        for key, own in self._setting().items():
-            if state[key] != own:
-                raise ValueError(f"the state is for {key}={state[key]!r}, not {own!r}")
+        for key, expected in self._setting().items():
+            if state[key] != expected:
+                raise ValueError(
+                    f"the state is for {key}={state[key]!r}, not {expected!r}"
+                )
         self._rows = [list(row) for row in state["rows"]]
 
     def _helpers_as_data(self) -> Attributes:
@@ -187,13 +194,15 @@ class AccuracyMatrix(VersionedPickle, Scored, Sequence):
 
 def _split(loader: DataLoader, classes: Sequence[Iterable[int]]) -> list[DataLoader]:
     labels, loaders = classes_of(loader.dataset), []
-    groups = [set(map(int, own)) for own in classes]
+    groups = [set(map(int, of_task)) for of_task in classes]
     for task, group in enumerate(groups, 1):
         indices = [index for index, label in enumerate(labels) if label in group]
         if not indices:
             raise ValueError(f"the test set has none of the classes of task {task}")
-        own = Subset(loader.dataset, indices)
-        loaders.append(DataLoader(own, loader.batch_size, collate_fn=loader.collate_fn))
+        of_task = Subset(loader.dataset, indices)
+        loaders.append(
+            DataLoader(of_task, loader.batch_size, collate_fn=loader.collate_fn)
+        )
     return loaders
 
 
@@ -205,7 +214,7 @@ def _accuracy(
     samples = OrderedSamples(model, loader, ranks.own_share([*range(size)]))
     candidates = None if allowed is None else [(0, label) for label in allowed]
     tally, single_outputs = Tally(candidates, None, None), []
-    for _, batch in (own for chunk in samples.chunks for own in samples.batches(chunk)):
+    for _, batch in samples.all_batches():
         outputs, targets, *_ = samples.predict(batch)
         check_outputs(outputs, largest_label)
         if isinstance(outputs, Tensor) and not (outputs < math.inf).all():
@@ -221,7 +230,7 @@ def _accuracy(
     return right / seen
 
 
-def _has_one_score(outputs: Any, targets: Any) -> bool:
+def _has_one_score(outputs: Output, targets: Targets) -> bool:
     """Tell whether the model gives one number a sample, for two classes."""
     is_real = isinstance(outputs, Tensor) and outputs.is_floating_point()
     return is_real and outputs.numel() == len(targets)

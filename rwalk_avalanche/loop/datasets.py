@@ -12,16 +12,17 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
-from ..core import ranks
-from ..core.data_samples import DataSamples, target_of
-from ..core.labels import NoClassesError, class_labels
-from ..core.no_trace import own_randomness
+from .._base import ranks
+from .._base.data_samples import DataSamples, target_of
+from .._base.labels import NoClassesError, class_labels
+from .._base.no_trace import own_randomness
+from .._base.types import Output
 
 _BATCH_SIZE = 128  # where no loader says what fits
 
 
 def as_loader(data: Any) -> DataLoader:
-    """A loader over each sample once, in order, with a given loader's collation."""
+    """Make a loader of each sample once, in order, with a given loader's collation."""
     dataset, size, collate = data, _BATCH_SIZE, None
     if isinstance(data, DataLoader):
         dataset, size, collate = data.dataset, data.batch_size or size, data.collate_fn
@@ -59,7 +60,7 @@ def refuse_shards(labels: Sequence[int]) -> None:
 
 
 def classes_of(dataset: Any) -> list[int]:
-    """Each sample's class, as the sample itself has it. ``targets`` may be stale.
+    """Read each sample's class from the sample itself. ``targets`` may be stale.
 
     :raises NoClassesError: if the samples have none, as in regression or language.
     """
@@ -77,7 +78,7 @@ def classes_of(dataset: Any) -> list[int]:
     return class_labels(torch.stack(targets), None, any_whole_number=False).tolist()
 
 
-def check_outputs(logits: Any, largest_label: int) -> None:
+def check_outputs(logits: Output, largest_label: int) -> None:
     """Refuse a head that has no output for a class. One logit stands for two."""
     if isinstance(logits, Tensor) and logits.ndim == 2:
         width = logits.shape[1]
@@ -107,6 +108,6 @@ class OrderedSamples(DataSamples):
         chosen = Subset(loader.dataset, indices)
         self._set_up(model, loader, F.cross_entropy, chosen, len(chosen))
 
-    def unused_outputs(self, logits: Tensor, classifier: Any) -> Tensor:
+    def unused_outputs(self, logits: Tensor, classifier: nn.Module | None) -> Tensor:
         is_learnt = torch.isin(torch.arange(logits.shape[1]), self._classes)
         return ~is_learnt.to(logits.device).expand_as(logits)

@@ -13,15 +13,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
+from .._base import ranks
+from .._base.checks import Setting, check_choice, check_function, check_repeats
+from .._base.data_samples import LABEL_KEYS, input_key
+from .._base.labels import NoClassesError, TaskClass, group_indices
+from .._base.no_trace import own_randomness
+from .._base.outputs import OutputForm
+from .._base.types import DatasetOrLoader, Indexable, Sample
 from .._stored.pickles import Attributes, VersionedPickle, public
-from .._stored.states import format_header, upgraded
-from ..core import ranks
-from ..core.checks import Setting, check_choice, check_function, check_repeats
-from ..core.data_samples import LABEL_KEYS, input_key
-from ..core.labels import NoClassesError, TaskClass, group_indices
-from ..core.no_trace import own_randomness
-from ..core.outputs import OutputForm
-from ..replay import ranking, rules
+from .._stored.states import State, format_header, upgraded
+from ..replay import ranking
 from ..replay.class_offsets import ClassBalance
 from ..replay.exemplars import (
     Copies,
@@ -30,7 +31,7 @@ from ..replay.exemplars import (
     independent_copy,
     on_devices_of,
 )
-from ..replay.gaussian_store import GaussianStore
+from ..replay.gaussians import GaussianStore
 from ..replay.store import ExemplarStore, Group, automatic_repeats
 from .datasets import (
     OrderedSamples,
@@ -51,7 +52,7 @@ class Pool(ConcatDataset):
     exemplars: Any = ()  # each stored sample once
 
 
-def _task_loader(data: Any) -> DataLoader:
+def _task_loader(data: DatasetOrLoader) -> DataLoader:
     if isinstance(data.dataset if isinstance(data, DataLoader) else data, Pool):
         raise ValueError("add takes the task's own data, and not what join returned")
     return as_loader(data)
@@ -65,15 +66,15 @@ class _Memory(VersionedPickle, ABC):
     _form: OutputForm | None = None  # of the model's outputs
 
     @abstractmethod
-    def _replayed(self, data: Any, counts: Counts) -> tuple[Any, Counts]:
-        """The dataset to put after ``data``, which has ``counts``, and its own."""
+    def _replayed(self, data: Indexable, counts: Counts) -> tuple[Dataset, Counts]:
+        """Make the dataset to put after ``data``, and count its classes."""
 
     @abstractmethod
     def _classes(self) -> Iterable[TaskClass]:
         """List the classes that have been added."""
 
     def join(self, data: Any) -> Dataset:
-        """A dataset of ``data``'s samples and then the memory's, to be shuffled."""
+        """Make a dataset of ``data``'s samples and the memory's, to be shuffled."""
         check_indexable(data)
         try:
             counts: Any = Counter(classes_of(data))
@@ -150,7 +151,7 @@ class ExemplarMemory(_Memory):
     """
 
     _pickle_kind = "exemplar memory"
-    selection = Setting(check_choice, rules.NAMES)
+    selection = Setting(check_choice, ranking.NAMES)
     repeats = Setting(check_repeats)
     transform = Setting(check_function)
 
@@ -178,8 +179,8 @@ class ExemplarMemory(_Memory):
     def _stored_samples(self) -> int:
         return len(self)
 
-    def _replayed(self, data: Any, counts: Counts) -> tuple[Any, Counts]:
-        sizes = {key: len(own.exemplars) for key, own in self._store.groups.items()}
+    def _replayed(self, data: Indexable, counts: Counts) -> tuple[Dataset, Counts]:
+        sizes = {key: len(group.exemplars) for key, group in self._store.groups.items()}
         stored = {key: size for key, size in sizes.items() if size}
         if stored and bool(counts) != (min(stored)[1] != _NO_CLASS):
             raise ValueError("of the memory and this data, only one has classes")
@@ -227,13 +228,13 @@ class ExemplarMemory(_Memory):
     def _chosen(
         self,
         samples: OrderedSamples,
-        dataset: Any,
+        dataset: Indexable,
         indices: list[int],
         rule: str,
         old: Group,
         quota: int,
     ) -> Group:
-        def read(pick: int) -> Any:
+        def read(pick: int) -> Sample:
             with own_randomness():
                 return dataset[indices[pick]]
 
@@ -245,19 +246,15 @@ class ExemplarMemory(_Memory):
         arrival = arrival_checksum(lambda pick: dataset[indices[pick]], count)
         # A dataset may be added twice.
         old = old.without(lambda exemplar: exemplar.came_with(arrival), count)
-        if old.exemplars and quota and rule == "uniform":
-            order = ranking.uniform_merge(
-                len(old.exemplars), old.seen, count, quota, None
-            )
-            return old.with_uniform(order, copy, count)
-        best = rules.best(rule, samples, quota, self.layer_name) if quota else []
-        return old.with_ranked(best, copy, count, quota)
+        rank = partial(ranking.best, rule, samples, quota, self.layer_name)
+        merge = ranking.uniform_merge if rule == "uniform" else None
+        return old.renewed(count, quota, copy, rank, merge)
 
-    def state_dict(self) -> dict[str, Any]:
-        """The exemplars, as tensors and plain values."""
+    def state_dict(self) -> State:
+        """Give the exemplars, as tensors and plain values."""
         return {**format_header("ExemplarMemory"), "groups": self._store.encode()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Restore what :meth:`state_dict` returned, within this memory's budget."""
         self._store.decode(upgraded(state, "ExemplarMemory")["groups"])
 
@@ -268,7 +265,7 @@ class ExemplarMemory(_Memory):
         return {"_store": ExemplarStore.from_builtins(pickled["_store"])}
 
 
-class _Transformed:
+class _Transformed(Dataset):
     def __init__(self, samples: Copies, transform: Callable[[Any], Any]) -> None:
         if len(samples) and not isinstance(samples[0], (tuple, list, Mapping)):
             raise ValueError("a transform needs samples of the form (input, label)")
@@ -277,7 +274,7 @@ class _Transformed:
     def __len__(self) -> int:
         return len(self._samples)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Sample:
         sample = self._samples[index]
         if isinstance(sample, Mapping):
             key = input_key(sample)
@@ -327,7 +324,7 @@ class GaussianMemory(_Memory):
             self._store.check_size((0, number), int(count))
         return first
 
-    def _replayed(self, data: Any, counts: Counts) -> tuple[Any, Counts]:
+    def _replayed(self, data: Indexable, counts: Counts) -> tuple[Dataset, Counts]:
         like, classes = self._check(data, counts), self._store.classes
         draws = _Draws(self._store.copy(), len(data) if classes else 0, like)
         return draws, {label: len(data) / len(classes) for _, label in classes}
@@ -347,28 +344,22 @@ class GaussianMemory(_Memory):
             classes[0, label] = self._store.fitted((0, label), len(indices), read)
         self._store.keep(ranks.gather(classes)[0])
 
-    def state_dict(self) -> dict[str, Any]:
-        """The Gaussians, as tensors and plain values."""
+    def state_dict(self) -> State:
+        """Give the Gaussians, as tensors and plain values."""
         return {**format_header("GaussianMemory"), **self._store.encode()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Restore what :meth:`state_dict` returned."""
-        state = upgraded(state, "GaussianMemory")
-        if state["rank"] != self._store.rank:
-            raise ValueError(
-                f"the state is for rank={state['rank']}, not {self._store.rank}"
-            )
-        self._store.decode(state)
+        self._store.decode(upgraded(state, "GaussianMemory"))
 
     def _helpers_as_data(self) -> Attributes:
         store = {"components": self._store.components, **self.state_dict()}
         return {"_store": store, "_balance": None, "_form": None}
 
     def _helpers_from_data(self, pickled: Attributes) -> Attributes:
-        state = upgraded(pickled["_store"], "GaussianMemory")
-        store = GaussianStore(state["components"], state["rank"])
-        store.decode(state)
-        return {"_store": store}
+        return {
+            "_store": GaussianStore.from_pickled(pickled["_store"], "GaussianMemory")
+        }
 
 
 def _pair_keys(row: Mapping[str, Any]) -> list[str]:
@@ -376,7 +367,7 @@ def _pair_keys(row: Mapping[str, Any]) -> list[str]:
     return [input_key(row), *(key for key in LABEL_KEYS if key in row)]
 
 
-def _as_pair(sample: Any) -> Any:
+def _as_pair(sample: Sample) -> Sample:
     """Turn a row that has only an input and a label into their pair."""
     if isinstance(sample, Mapping) and len(sample) == 2:
         return tuple(sample[key] for key in _pair_keys(sample))
@@ -388,16 +379,16 @@ def _inputs_at(dataset: Any, indices: list[int], picks: list[int]) -> Tensor:
     return torch.stack([torch.as_tensor(inputs).cpu() for inputs, _ in pairs])
 
 
-class _Draws:
+class _Draws(Dataset):
     """Draws of the same types as a real sample, so that they collate with it."""
 
-    def __init__(self, store: GaussianStore, count: int, like: Any) -> None:
+    def __init__(self, store: GaussianStore, count: int, like: Sample) -> None:
         self._store, self._count, self._like = store, count, like
 
     def __len__(self) -> int:
         return self._count
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Sample:
         if not 0 <= index < self._count:
             raise IndexError(index)
         draws, keys = self._store.draw(1, torch.device("cpu"))
@@ -407,7 +398,7 @@ class _Draws:
         return pair
 
 
-def _in_form_of(value: Tensor, like: Any) -> Any:
+def _in_form_of(value: Tensor, like: Sample) -> Sample:
     if isinstance(like, Tensor):
         return value.to(like).reshape(like.shape).as_subclass(type(like))
     if isinstance(like, np.ndarray):

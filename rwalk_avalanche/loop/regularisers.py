@@ -11,27 +11,36 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from .._base.checksums import weights_checksum
+from .._base.data_samples import DataSamples, LossFunction
+from .._base.types import DatasetOrLoader
 from .._stored.pickles import Attributes, public
-from ..core.checksums import weights_checksum
-from ..core.data_samples import DataSamples, LossFunction
-from ..core.fisher import refuse_batch_statistics
-from ..core.holder import FISHER, SCORE, RegulariserHolder, method_argument
-from ..core.methods import EWCPlusPlusMethod, Method, PathIntegralMethod, RWalkMethod
-from ..core.regulariser import Regulariser
-from .checkpoints import state_in_checkpoints
-from .step_hooks import regularised_steps
+from ..curvature.diagonal import refuse_batch_statistics
+from ..regularisers.holder import (
+    HasFisher,
+    HasPathIntegral,
+    HasScore,
+    RegulariserHolder,
+)
+from ..regularisers.methods import (
+    EWCPlusPlusMethod,
+    PathIntegralMethod,
+    RegularisationMethod,
+    RWalkMethod,
+)
+from .optimizer_hooks import regularised_steps, state_in_checkpoints
 
 
 class _AnyLoop(RegulariserHolder):
     _is_in_task = False
 
-    def __init__(self, model: nn.Module, method: Method) -> None:
+    def __init__(self, model: nn.Module, method: RegularisationMethod) -> None:
         if not isinstance(model, nn.Module):
             raise ValueError(f"model must be a torch.nn.Module, got {model!r}")
-        self._check_method(method)
-        self.model, self._regulariser = model, Regulariser(method)
+        self.model = model
+        self._set_method(method)
 
-    def _check_method(self, method: Method) -> None:
+    def _check_method(self, method: RegularisationMethod) -> None:
         if method.is_automatic:
             raise ValueError(
                 f"{method.lambda_name}='auto' needs a training that it can repeat, and "
@@ -61,22 +70,22 @@ class _AnyLoop(RegulariserHolder):
         while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
             optimizer = optimizer.optimizer  # type: ignore[attr-defined]
         self._check_task(optimizer, data)
-        model, regulariser = self.model, self._regulariser
+        model, session = self.model, self._session
         self._is_in_task = True
         try:
-            regulariser.begin_task(model, optimizer, task_key=[])
+            session.begin_task(model, optimizer, task_key=[])
             first_weights = weights_checksum(model)
-            checkpoints = state_in_checkpoints(regulariser, model, optimizer)
-            with checkpoints, regularised_steps(regulariser, model, optimizer):
+            checkpoints = state_in_checkpoints(session, model, optimizer)
+            with checkpoints, regularised_steps(session, model, optimizer):
                 yield
-            if not regulariser.statistics.task_steps:
+            if not self._regulariser.statistics.task_steps:
                 self._report_no_step(weights_checksum(model) != first_weights)
             with self._where_it_trained():
-                draw = partial(DataSamples, model, data, loss_function)
-                regulariser.end_task(model, draw)
+                session.end_task(
+                    model, partial(DataSamples, model, data, loss_function)
+                )
         finally:
-            regulariser.release()
-            regulariser.forget_earlier_weights()
+            self._new_session()
             self._is_in_task = False
 
     @contextmanager
@@ -89,7 +98,7 @@ class _AnyLoop(RegulariserHolder):
         trained_on = regulariser.statistics.device_of_last_step
         is_on_cpu = all(weight.is_cpu for weight in weights)
         has_left = is_on_cpu and trained_on.type != "cpu"
-        if not (has_left and regulariser.method.needs_samples):
+        if not (has_left and regulariser.method.curvature.needs_samples):
             yield
             return
         try:
@@ -100,36 +109,22 @@ class _AnyLoop(RegulariserHolder):
 
     def protect(
         self,
-        data: Any,
+        data: DatasetOrLoader,
         loss_function: LossFunction | None = None,
         *,
         strength: float | None = None,
         samples: int = 500,
     ) -> None:
-        """Hold the model near what it knows now, through all later tasks.
-
-        It adds strength · Σ (F / max F)·(θ − θ₀)² to the loss, whatever λ is. F is the
-        empirical Fisher of the trainable weights, and θ₀ their values now. BatchNorm
-        keeps its running statistics. No weight changes here, and a second call adds to
-        the first. With ``fisher="kronecker"``, the term is
-        strength · ½ (θ − θ₀)ᵀ F (θ − θ₀), for that Fisher.
-
-        :param data: a dataset or ``DataLoader`` of what the model knows. A batch is
-            ``(input, target, ...)``, or a mapping of keyword arguments and ``labels``.
-        :param loss_function: of the output and the target. The default is the model's
-            own loss, or else cross-entropy.
-        :param strength: the weight of this term: by default 30, or 20 if Kronecker.
-        :param samples: how many random samples of ``data`` F is taken on.
-        """
+        """Hold the model near what it knows now, as ``RWalkPlugin.protect`` does."""
         known = DataSamples(self.model, data, loss_function, count=samples, seed=0)
-        self._regulariser.protect(known, strength)
+        self._protect(known, strength)
 
     def _check_task(self, optimizer: Optimizer, data: Any) -> None:
         if not isinstance(optimizer, Optimizer):
             raise ValueError(f"task() needs a torch optimizer, got {optimizer!r}")
         if self._is_in_task:
             raise ValueError("a task is already running: blocks cannot be nested")
-        if self._regulariser.method.needs_samples:
+        if self._regulariser.method.curvature.needs_samples:
             if data is None:
                 raise ValueError("this Fisher needs samples: task(optimizer, data)")
             refuse_batch_statistics(self.model)
@@ -150,7 +145,7 @@ class _AnyLoop(RegulariserHolder):
 
 
 @public
-class RWalk(_AnyLoop):
+class RWalk(_AnyLoop, HasFisher, HasScore):
     """Riemannian Walk for any training loop. It does not import Avalanche.
 
     :param model: the model that the loop trains. The other arguments are those of
@@ -168,10 +163,6 @@ class RWalk(_AnyLoop):
                     torch.nn.functional.cross_entropy(model(x), y).backward()
                     optimizer.step()
     """
-
-    ewc_lambda, ewc_alpha = method_argument("strength"), method_argument("alpha")
-    delta_t, eps = method_argument("delta_t"), method_argument("eps")
-    fisher, score = FISHER, SCORE
 
     def __init__(
         self,
@@ -191,17 +182,13 @@ class RWalk(_AnyLoop):
 
 
 @public
-class EWCPlusPlus(_AnyLoop):
+class EWCPlusPlus(_AnyLoop, HasFisher):
     """EWC++ for any training loop, used as :class:`RWalk` is.
 
     Example::
 
         ewc = EWCPlusPlus(torch.nn.Linear(64, 10), ewc_lambda=100)
     """
-
-    ewc_lambda, ewc_alpha = method_argument("strength"), method_argument("alpha")
-    delta_t = method_argument("delta_t")
-    fisher = FISHER
 
     def __init__(
         self,
@@ -220,16 +207,13 @@ class EWCPlusPlus(_AnyLoop):
 
 
 @public
-class PathIntegral(_AnyLoop):
+class PathIntegral(_AnyLoop, HasPathIntegral):
     """The path integral for any training loop, used as :class:`RWalk` is.
 
     Example::
 
         path_integral = PathIntegral(torch.nn.Linear(64, 10), si_lambda=0.1)
     """
-
-    si_lambda, eps = method_argument("strength"), method_argument("eps")
-    score = SCORE
 
     def __init__(
         self, model: nn.Module, si_lambda: float = 0.1, *, eps: float = 1e-3

@@ -10,8 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from .._base.outputs import OutputForm
 from .._stored.pickles import public
-from ..core.outputs import OutputForm
+from .._stored.states import State
 from ..heads.backbone import backbone_tensors
 from ..heads.solver import HeadSolver, SolverHolder
 from .datasets import OrderedSamples, as_loader, classes_of, refuse_shards
@@ -99,5 +100,5 @@ class SolvedHead(SolverHolder):
         self._form = self._form or OutputForm.of(logits)
         return self._form.shifted(logits, self._solver.offsets(logits))
 
-    def _helpers_as_data(self) -> dict[str, Any]:
+    def _helpers_as_data(self) -> State:
         return {**super()._helpers_as_data(), "_prepare": None, "_form": None}

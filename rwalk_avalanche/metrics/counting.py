@@ -9,15 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..core.labels import (
+from .._base.labels import (
     Heads,
     NoClassesError,
     TaskClass,
     class_labels,
     class_table,
     head_rows,
+    is_cross_entropy,
 )
-from ..core.likelihood import is_cross_entropy
+from .._base.types import Criterion, Output, Targets
 
 
 class Tally:
@@ -32,7 +33,7 @@ class Tally:
     def __init__(
         self,
         classes: Iterable[TaskClass] | None,
-        criterion: Any,
+        criterion: Criterion | None,
         most_samples: int | None,
         only: Iterable[TaskClass] | None = None,
     ) -> None:
@@ -44,7 +45,7 @@ class Tally:
         self._only = None if only is None else set(only)
         self._offered = 0
 
-    def add(self, output: Any, heads: Heads, targets: Any) -> None:
+    def add(self, output: Output, heads: Heads, targets: Targets) -> None:
         """Count a batch.
 
         :raises NoClassesError: if its targets or outputs do not name classes.
@@ -62,7 +63,7 @@ class Tally:
         self.right = self.right + (right & counts).sum()
         self.seen = self.seen + counts.sum()
 
-    def _predictions(self, output: Any, heads: Heads, samples: int) -> Tensor:
+    def _predictions(self, output: Output, heads: Heads, samples: int) -> Tensor:
         criterion = self._criterion
         if (
             not isinstance(output, Tensor)

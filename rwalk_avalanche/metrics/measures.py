@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from ..core.checks import check_count
+from .._base.checks import check_count
 
 Matrix = Sequence[Sequence[float | None]]
 
@@ -47,7 +47,7 @@ class Scores(Scored, list):
 
 
 def as_scored(accuracy: Matrix) -> Scored:
-    """What is known of a matrix. A plain one holds accuracies."""
+    """Give what is known of a matrix. A plain one holds accuracies."""
     return accuracy if isinstance(accuracy, Scored) else Scored()
 
 
@@ -77,7 +77,7 @@ def _number(row: Any, index: int, what: str, accuracy: Matrix) -> float:
 
 
 def entry(accuracy: Matrix, k: int, j: int) -> float:
-    """a[k][j], counting from 1."""
+    """Read a[k][j], counting from 1."""
     what = f"the accuracy on task {j} after task {k}"
     return _number(accuracy[k - 1], j - 1, what, accuracy)
 
@@ -91,7 +91,7 @@ def _resolve(accuracy: Matrix, k: int | None) -> int:
 
 
 def average_accuracy(accuracy: Matrix, k: int | None = None) -> float:
-    """A_k, the mean of a[k][j] over j ≤ k. Tasks weigh equally.
+    """Compute A_k, the mean of a[k][j] over j ≤ k. Tasks weigh equally.
 
     :param k: the number of tasks trained, by default all.
 
@@ -135,13 +135,13 @@ def backward_transfer(accuracy: Matrix, k: int | None = None) -> float:
 
 
 def forgetting_of(accuracy: Matrix, k: int, j: int) -> float:
-    """f_j^k = max over j ≤ l < k of a[l][j], less a[k][j]."""
+    """Compute f_j^k = max over j ≤ l < k of a[l][j], less a[k][j]."""
     now, sign = entry(accuracy, k, j), _direction(accuracy)
     return max(sign * (entry(accuracy, past, j) - now) for past in range(j, k))
 
 
 def task_forgetting(accuracy: Matrix, k: int | None = None) -> list[float]:
-    """f_j^k for each j < k: the task's best earlier accuracy less its accuracy at k.
+    """List f_j^k for each j < k: a task's best earlier accuracy, less that at k.
 
     :param k: the number of tasks trained, by default all.
 
@@ -154,7 +154,7 @@ def task_forgetting(accuracy: Matrix, k: int | None = None) -> list[float]:
 
 
 def forgetting(accuracy: Matrix, k: int | None = None) -> float:
-    """F_k, the mean of :func:`task_forgetting`. Below 0 is positive backward transfer.
+    """Compute F_k, the mean of :func:`task_forgetting`. Below 0 is a gain.
 
     :param k: the number of tasks trained, by default all. F_1 is undefined.
 
@@ -171,7 +171,7 @@ def forgetting(accuracy: Matrix, k: int | None = None) -> float:
 def intransigence(
     accuracy: Matrix, reference: Sequence[float | None], k: int | None = None
 ) -> float:
-    """I_k = a*_k − a[k][k]. Below 0 is positive forward transfer.
+    """Compute I_k = a*_k − a[k][k]. Below 0 is positive forward transfer.
 
     :param reference: a*_1, a*_2, ...: the accuracy on task k of a model trained jointly
         on tasks 1 to k. Only a*_k is needed.

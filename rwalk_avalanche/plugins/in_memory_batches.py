@@ -26,8 +26,9 @@ from .._avalanche.loaders import (
     serves_only,
 )
 from .._avalanche.strategies import Strategy
+from .._base.checks import Setting, check_count, check_function, optional
+from .._base.types import Batch, Batches, Collate
 from .._stored.pickles import VersionedPickle, public
-from ..core.checks import Setting, check_count, check_function, optional
 
 
 @public
@@ -46,7 +47,6 @@ class InMemoryPlugin(VersionedPickle, OrderFreePlugin):
         as :func:`random_warp`. A batch that is a mapping is given to it whole.
     :param steps: makes an epoch this many full batches for each task, drawn from one
         shuffle of the training data after another.
-    :param max_bytes: the most data to keep. Since it keeps none, any limit is met.
 
     Example::
 
@@ -57,24 +57,19 @@ class InMemoryPlugin(VersionedPickle, OrderFreePlugin):
     _pickle_kind = "in memory"
     augment = Setting(check_function)
     steps = Setting(optional(check_count), 1)
-    max_bytes = Setting(check_count, 1)
 
     def __init__(
         self,
         augment: Callable[[Any], Any] | None = None,
         *,
         steps: int | None = None,
-        max_bytes: int = 2**32,
     ) -> None:
         super().__init__()
         self.augment = augment
         self.steps = steps
-        self.max_bytes = max_bytes
 
     @runs_last
-    def before_training_exp(
-        self, strategy: Strategy, *args: Any, **kwargs: Any
-    ) -> None:
+    def before_training_exp(self, strategy: Strategy, **kwargs: object) -> None:
         """Serve the training batches."""
         loader, data = strategy.dataloader, strategy.adapted_dataset
         if isinstance(strategy, DER) and strategy.replay_loader is not None:
@@ -93,26 +88,24 @@ class InMemoryPlugin(VersionedPickle, OrderFreePlugin):
             read = BatchReader([data]).batch
         strategy.dataloader = Served(loader, read, order)
 
-    def before_eval_exp(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+    def before_eval_exp(self, strategy: Strategy, **kwargs: object) -> None:
         """Serve the evaluation batches."""
         strategy.dataloader = _served(strategy.dataloader)
 
     @runs_first
-    def before_training_iteration(
-        self, strategy: Strategy, *args: Any, **kwargs: Any
-    ) -> None:
+    def before_training_iteration(self, strategy: Strategy, **kwargs: object) -> None:
         """Augment the batch."""
         strategy.mbatch = self._augmented(strategy.mbatch)
 
     @runs_first
-    def before_forward(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+    def before_forward(self, strategy: Strategy, **kwargs: object) -> None:
         """Augment the stored samples that a strategy runs beside the batch."""
         if self.augment is None or getattr(strategy, "replay_loader", None) is None:
             return
         if isinstance(strategy, (ER_ACE, ER_AML)):
             strategy.mb_buffer_x = self.augment(strategy.mb_buffer_x)
 
-    def _augmented(self, batch: Any) -> Any:
+    def _augmented(self, batch: Batch) -> Batch:
         if self.augment is None:
             return batch
         if isinstance(batch, Mapping):
@@ -120,13 +113,13 @@ class InMemoryPlugin(VersionedPickle, OrderFreePlugin):
         return [self.augment(batch[0]), *batch[1:]]
 
 
-def _is_plain(data: Any) -> bool:
-    """Whether its samples come through Avalanche's own indexing."""
+def _is_plain(data: AvalancheDataset) -> bool:
+    """Tell whether its samples come through Avalanche's own indexing."""
     return type(data).__getitem__ is AvalancheDataset.__getitem__
 
 
-def _served(loader: Any) -> Any:
-    """A quicker stand-in, or the loader itself if it makes batches its own way."""
+def _served(loader: Batches) -> Batches:
+    """Make a quicker stand-in for a loader, unless it makes batches its own way."""
     datasets = datasets_behind(loader)
     if not datasets or collate_of(loader) or not all(map(_is_plain, datasets)):
         return loader
@@ -136,7 +129,9 @@ def _served(loader: Any) -> Any:
     return Served(loader, reader.batch)
 
 
-def _load_one_by_one(data: Any, collate: Any, indices: Sequence[int]) -> Any:
+def _load_one_by_one(
+    data: AvalancheDataset, collate: Collate, indices: Sequence[int]
+) -> Batch:
     return collate([data[int(index)] for index in indices])
 
 
@@ -145,19 +140,19 @@ class _Shuffles:
 
     def __init__(self, samples: int, batch_size: int, steps: int) -> None:
         first = DistributedHelper.rank % samples
-        self._own = np.arange(first, samples, DistributedHelper.world_size)
+        self._share = np.arange(first, samples, DistributedHelper.world_size)
         self._batch_size, self._steps = batch_size, steps
 
     def __len__(self) -> int:
         return self._steps
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        own, size = self._own, self._batch_size
-        queue = own[:0]
+        share, size = self._share, self._batch_size
+        queue = share[:0]
         for _ in range(self._steps):
             if len(queue) < size:
-                needed = -((len(queue) - size) // len(own))
-                orders = (torch.randperm(len(own)).numpy() for _ in range(needed))
-                queue = np.concatenate([queue, *(own[order] for order in orders)])
+                needed = -((len(queue) - size) // len(share))
+                orders = (torch.randperm(len(share)).numpy() for _ in range(needed))
+                queue = np.concatenate([queue, *(share[order] for order in orders)])
             yield queue[:size]
             queue = queue[size:]

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
+from avalanche.benchmarks.utils import AvalancheDataset
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
@@ -23,12 +24,13 @@ from .._avalanche.strategies import (
     set_batch,
     targets_of_batch,
 )
-from ..core.labels import NoClassesError, TaskClass, class_labels
+from .._base.labels import NoClassesError, TaskClass, class_labels
+from .._base.types import Targets
 from .strategy_samples import StrategySamples
 
 
-def task_class_pairs(strategy: Strategy, data: Any) -> list[TaskClass]:
-    """Each sample's task label, and the class that it has in a batch.
+def task_class_pairs(strategy: Strategy, data: AvalancheDataset) -> list[TaskClass]:
+    """List each sample's task label, and the class that it has in a batch.
 
     A dataset's ``targets`` are not used, since a transform may change the labels.
 
@@ -38,7 +40,7 @@ def task_class_pairs(strategy: Strategy, data: Any) -> list[TaskClass]:
         return []
     samples, labels = StrategySamples(strategy, data), [0] * len(data)
 
-    def classes_in(targets: Any) -> list[int]:
+    def classes_in(targets: Targets) -> list[int]:
         is_declared = hasattr(data, "targets")
         return class_labels(targets, criterion_of(strategy), is_declared).tolist()
 
@@ -48,16 +50,18 @@ def task_class_pairs(strategy: Strategy, data: Any) -> list[TaskClass]:
         if samples.is_stacked and has_stock_batches(strategy) and len(first) > 1:
             labels = classes_in(default_collate(BatchReader([data.eval()]).targets()))
         else:
-            for chunk in samples.chunks:
-                for indices, _ in samples.batches(chunk):
-                    found = classes_in(targets_of_batch(strategy))
-                    for index, label in zip(indices, found):
-                        labels[index] = label
+            for indices, _ in samples.all_batches():
+                for index, label in zip(
+                    indices, classes_in(targets_of_batch(strategy))
+                ):
+                    labels[index] = label
     return list(zip(task_labels(data), labels))
 
 
-def classes_needed_by(owner: Any, strategy: Strategy, data: Any) -> list[TaskClass]:
-    """:func:`task_class_pairs`, with ``owner`` named in the refusal."""
+def classes_needed_by(
+    owner: object, strategy: Strategy, data: AvalancheDataset
+) -> list[TaskClass]:
+    """Do as :func:`task_class_pairs`, and name ``owner`` in a refusal."""
     try:
         return task_class_pairs(strategy, data)
     except NoClassesError as error:
@@ -66,7 +70,7 @@ def classes_needed_by(owner: Any, strategy: Strategy, data: Any) -> list[TaskCla
 
 
 def classes_drawn(strategy: Strategy, loader: Any) -> Counter[TaskClass] | None:
-    """How often an epoch gives each class. None if the loader can run only once."""
+    """Count each class in an epoch, or give None if the loader can run only once."""
     counts: Any = Counter()
     if (datasets := datasets_behind(loader)) is not None:
         classes = [
@@ -90,6 +94,6 @@ def classes_drawn(strategy: Strategy, loader: Any) -> Counter[TaskClass] | None:
 
 
 def by_head(classes: Iterable[TaskClass], model: nn.Module) -> list[TaskClass]:
-    """(head, label) for each (task, label): a single head is shared by all tasks."""
+    """Turn each (task, label) into (head, label). A single head serves all tasks."""
     multi_task = is_multi_task(model)
     return [(task if multi_task else 0, label) for task, label in classes]

@@ -6,34 +6,34 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from avalanche.benchmarks.utils import AvalancheDataset
+from avalanche.core import BasePlugin
 
 from .._avalanche.strategies import Strategy, buffers_of, from_all_ranks
 from .._avalanche.trials import Trial, run_trial, trial_steps
-from ..core.lambda_search import (
-    DEFAULT_LAMBDA,
+from .._base.labels import is_classification
+from ..regularisers.lambda_search import (
     Outcome,
     allowed_loss,
     largest_harmless_lambda,
     largest_lambda,
 )
-from ..core.likelihood import is_classification
-from .gaussian_replay import GaussianReplayPlugin
+from .replay.gaussian_replay import GaussianReplayPlugin
 from .strategy_samples import StrategySamples
 
 _TRIAL_LENGTH = 0.5  # of the task's steps
-_FIRST_GUESS = 0.003  # λ times the mean of Ω
 _WIDEST = 1e6  # how far λ may go from that guess, either way
 _SCORED_SAMPLES = 1000  # the most of the task, and of each buffer
 
 
 def trial_at(
     strategy: Strategy,
-    plugin: Any,
+    plugin: BasePlugin,
     strength: float,
     measure: Callable[..., Any],
     steps: int,
 ) -> Trial:
-    """A trial in which the regulariser has this λ."""
+    """Run a trial in which the regulariser has this λ."""
 
     def prepare(copied: Any) -> None:
         copied._regulariser.method.strength = strength
@@ -41,16 +41,15 @@ def trial_at(
     return run_trial(strategy, plugin, prepare, measure, steps)
 
 
-def choose_lambda(strategy: Strategy, plugin: Any) -> float:
-    """λ for the task that is about to start, or 0 if there is nothing to hold."""
+def choose_lambda(strategy: Strategy, plugin: BasePlugin) -> float:
+    """Choose λ for the task that is about to start, or 0 if nothing is protected."""
     omega = plugin.importance.values()
     mean = sum(float(v.sum()) for v in omega) / sum(v.numel() for v in omega)
     steps = trial_steps(strategy, _TRIAL_LENGTH)
     if not mean or not steps:
         return 0.0
-    guess, buffers = _FIRST_GUESS / mean, buffers_of(strategy)
-    if plugin._regulariser.method.is_kronecker:  # its scale is known
-        guess = DEFAULT_LAMBDA
+    guess = plugin._regulariser.method.curvature.usual_lambda(mean)
+    buffers = buffers_of(strategy)
 
     def trial(strength: float) -> Trial:
         return trial_at(
@@ -74,13 +73,13 @@ def choose_lambda(strategy: Strategy, plugin: Any) -> float:
 
 
 @torch.no_grad()
-def _accuracy(strategy: Strategy, data: Any) -> float:
-    """As the model predicts at test time, or 0 for targets that are not classes."""
+def _accuracy(strategy: Strategy, data: AvalancheDataset) -> float:
+    """Measure the accuracy as at test time, or give 0 if there are no classes."""
     order = torch.randperm(len(data), generator=torch.Generator().manual_seed(0))
     chosen = order[:_SCORED_SAMPLES].tolist()
     samples, right = StrategySamples(strategy, data.subset(chosen), task_as_int=True), 0
     with samples.running():
-        for _, batch in (own for c in samples.chunks for own in samples.batches(c)):
+        for _, batch in samples.all_batches():
             logits, labels, *_ = samples.predict(batch)
             if is_classification(logits, labels):
                 right += int((logits.argmax(1) == labels).sum())

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 from torch import Tensor
 
 from .._avalanche.callback_order import runs_first
-from .._avalanche.experiences import count_chunk, lacks_boundaries, tasks_in_training
+from .._avalanche.experiences import lacks_boundaries, tasks_in_training
 from .._avalanche.strategies import Strategy
+from .._base.checks import Setting, check_choice
+from .._base.labels import Heads, TaskClass, class_table, head_rows
 from .._stored.pickles import VersionedPickle, public
-from .._stored.states import format_header, upgraded
-from ..core.checks import Setting, check_choice
-from ..core.labels import Heads, TaskClass, class_table, head_rows
+from .._stored.states import State, format_header, upgraded
 from .labels import by_head, classes_needed_by
 from .loss_shaping import LossShaper
 
@@ -43,18 +41,14 @@ class LossMaskPlugin(VersionedPickle, LossShaper):
     def __init__(self, head: str = "multi") -> None:
         super().__init__()
         self.head = head
-        self._chunks_seen = 0
         self._tasks: list[list[TaskClass]] = []  # by head, the latest task last
         self._tables: tuple[Tensor, Tensor] | None = None
 
     @runs_first
-    def before_training_exp(
-        self, strategy: Strategy, *args: Any, **kwargs: Any
-    ) -> None:
+    def before_training_exp(self, strategy: Strategy, **kwargs: object) -> None:
         """Learn the classes of the task that begins."""
         self._wrap_criterion(strategy)
-        self._chunks_seen = count_chunk(strategy.experience, self._chunks_seen)
-        if self._chunks_seen > 1 and self._tasks:
+        if not self._begins_task and self._tasks:
             return
         for task in tasks_in_training(strategy):
             found = classes_needed_by(self, strategy, task.dataset)
@@ -75,12 +69,12 @@ class LossMaskPlugin(VersionedPickle, LossShaper):
         self._tasks.append(sorted({*last, *classes}))
 
     @runs_first
-    def after_training_exp(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+    def after_training_exp(self, strategy: Strategy, **kwargs: object) -> None:
         """Stand in for the criterion, which other plugins may call now."""
         self._wrap_criterion(strategy)
 
     def _build_tables(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The group of each (head, label), and each group's offsets."""
+        """Tabulate the group of each (head, label), and each group's offsets."""
         numbers: dict[TaskClass, int] = {}
         groups, offsets = {}, {}
         for position, classes in enumerate(self._tasks):
@@ -105,8 +99,8 @@ class LossMaskPlugin(VersionedPickle, LossShaper):
         groups, offsets = known
         return offsets[groups[head_rows(heads, groups), y.clamp(min=0)]]
 
-    def state_dict(self) -> dict[str, Any]:
-        """The classes of the experiences so far."""
+    def state_dict(self) -> State:
+        """Give the classes of the experiences so far."""
         tasks = [[list(pair) for pair in task] for task in self._tasks]
         return {
             **format_header("LossMaskPlugin"),
@@ -114,7 +108,7 @@ class LossMaskPlugin(VersionedPickle, LossShaper):
             "chunks_seen": self._chunks_seen,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Restore what :meth:`state_dict` returned."""
         state = upgraded(state, "LossMaskPlugin")
         self._tasks = [[(h, label) for h, label in task] for task in state["tasks"]]

@@ -20,25 +20,25 @@ from .._avalanche.strategies import (
     installed_criterion,
     is_multi_task,
 )
-from ..core.hooks import Hook
-from ..core.labels import Heads
-from ..core.likelihood import is_classification, is_cross_entropy
-from ..core.outputs import OutputForm
-from ..core.parameters import unwrap
+from .._base.hooks import Hook
+from .._base.labels import Heads, is_classification, is_cross_entropy
+from .._base.outputs import OutputForm
+from .._base.parameters import unwrap
+from .._base.types import Criterion
 
 # A criterion that is not torch's may multiply −inf by 0, or take the logarithm of a
 # softmax. So it gets a masked logit this far below the largest, which is as good.
 _MASK_DEPTH = 50
 
 
-def is_likelihood_loss(criterion: Any) -> bool:
+def is_likelihood_loss(criterion: Criterion) -> bool:
     """Tell whether the criterion is cross-entropy in another form than torch's."""
     kinds = nn.NLLLoss, MaskedCrossEntropy
     return criterion is F.nll_loss or type(criterion) in kinds
 
 
-def has_sample_losses(criterion: Any) -> bool:
-    """Whether the criterion can be made to give one loss for each sample."""
+def has_sample_losses(criterion: Criterion) -> bool:
+    """Tell whether the criterion can be made to give one loss for each sample."""
     reduction = getattr(criterion, "reduction", None)
     torch_loss = isinstance(criterion, nn.modules.loss._Loss)
     return criterion is F.cross_entropy or (torch_loss and reduction in ("mean", "sum"))
@@ -61,7 +61,7 @@ class LossShaper(OrderFreePlugin):
         return None
 
     def _weights(self, logits: Tensor, heads: Heads, y: Tensor) -> Tensor | None:
-        """What to multiply each sample's loss by."""
+        """Give what to multiply each sample's loss by."""
         return None
 
     def _shapes_loss(self) -> bool:
@@ -73,21 +73,19 @@ class LossShaper(OrderFreePlugin):
             install_criterion(strategy, _ShapedLoss(strategy, installed))
 
     @runs_first
-    def before_training_iteration(
-        self, strategy: Strategy, *args: Any, **kwargs: Any
-    ) -> None:
+    def before_training_iteration(self, strategy: Strategy, **kwargs: object) -> None:
         """Stand in for the criterion, if an evaluation has ended that."""
         self._wrap_criterion(strategy)
 
     @runs_last
-    def after_forward(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
-        """The next call of the criterion is for the step's own batch."""
+    def after_forward(self, strategy: Strategy, **kwargs: object) -> None:
+        """Note that the next call of the criterion is for the step's own batch."""
         if self._shapes_loss():
             self._wrap_criterion(strategy)
             installed_criterion(strategy).begin_step()
 
     @runs_first
-    def before_backward(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+    def before_backward(self, strategy: Strategy, **kwargs: object) -> None:
         """Refuse a strategy whose loss went past the criterion."""
         shaped = installed_criterion(strategy)
         if isinstance(shaped, _ShapedLoss) and shaped.end_step() == 0:
@@ -97,7 +95,7 @@ class LossShaper(OrderFreePlugin):
                 f"that it was given"
             )
 
-    def before_eval(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+    def before_eval(self, strategy: Strategy, **kwargs: object) -> None:
         """Give the user's criterion back."""
         _unwrap_criterion(strategy)
 
@@ -138,7 +136,7 @@ class _ShapedLoss:
     latest_tasks: Heads | None = None  # that a multi-task model was called with
     hook: Any = None
 
-    def __init__(self, strategy: Strategy, criterion: Any) -> None:
+    def __init__(self, strategy: Strategy, criterion: Criterion) -> None:
         vars(self).update(stands_in_for=criterion, strategy=strategy)
         if is_multi_task(strategy.model):
             model, hook = unwrap(strategy.model), Hook(self._note_tasks)
@@ -155,20 +153,18 @@ class _ShapedLoss:
         vars(self)["calls_in_step"] = 0
 
     def end_step(self) -> int | None:
-        """How often the step has called the criterion."""
+        """Count the step's calls of the criterion."""
         return vars(self).pop("calls_in_step", None)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stands_in_for, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self.stands_in_for, name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return operator.getitem, (
-            [self.stands_in_for],
-            0,
-        )  # a copy is the user's criterion
+        """Copy and pickle as the user's criterion."""
+        return operator.getitem, ([self.stands_in_for], 0)
 
     def __call__(self, logits: Tensor, y: Tensor) -> Tensor:
         strategy, criterion = self.strategy, self.stands_in_for
@@ -189,7 +185,7 @@ class _ShapedLoss:
 def shaped_loss(
     strategy: Strategy, criterion: Any, logits: Tensor, heads: Heads, y: Tensor
 ) -> Tensor:
-    """The criterion, with all the offsets and weights of the strategy's plugins."""
+    """Apply the criterion, with the offsets and weights of the strategy's plugins."""
     has_one_output = isinstance(logits, Tensor) and logits.shape[1:] == (1,)
     if has_one_output and is_cross_entropy(criterion):  # a head of one class so far
         return criterion(logits, y)
@@ -228,7 +224,7 @@ def shaped_loss(
 
 
 def _smoothed_losses(criterion: Any, logits: Tensor, y: Tensor) -> Tensor:
-    """Cross-entropy whose label smoothing is spread over the classes still in."""
+    """Compute cross-entropy whose label smoothing covers only unmasked classes."""
     out = logits.isneginf()
     log_p = logits.log_softmax(1).masked_fill(out, 0)
     weight, ignored = criterion.weight, criterion.ignore_index

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 import torch
 from avalanche.benchmarks.utils import AvalancheDataset
@@ -12,33 +11,52 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._avalanche.callback_order import OrderFreePlugin, runs_first, runs_last
-from .._avalanche.experiences import count_chunk, ends_task, is_online, task_key
+from .._avalanche.experiences import is_online, task_key
 from .._avalanche.strategies import Strategy, growing_parameters, is_multi_task
+from .._base import ranks
+from .._base.data_samples import DataSamples, LossFunction
+from .._base.parameters import ddp_wrapper, unwrap
+from .._base.types import Batch, DatasetOrLoader, Output
 from .._stored.pickles import Attributes, public
-from ..core import ranks
-from ..core.data_samples import DataSamples, LossFunction
-from ..core.fisher import refuse_batch_statistics
-from ..core.holder import FISHER, SCORE, RegulariserHolder, method_argument
-from ..core.methods import EWCPlusPlusMethod, Method, PathIntegralMethod, RWalkMethod
-from ..core.model_checks import refuse_sharded
-from ..core.parameters import ddp_wrapper, unwrap
-from ..core.regulariser import Regulariser
+from ..curvature.diagonal import refuse_batch_statistics
+from ..regularisers.holder import (
+    HasFisher,
+    HasPathIntegral,
+    HasScore,
+    RegulariserHolder,
+)
+from ..regularisers.methods import (
+    EWCPlusPlusMethod,
+    PathIntegralMethod,
+    RegularisationMethod,
+    RWalkMethod,
+)
+from ..regularisers.model_checks import refuse_sharded
 from .lambda_choice import choose_lambda
 from .step_watch import StepWatch
 from .strategy_samples import samples_of_task
 
 
 class _SamplesWithTasks(DataSamples):
-    def call_model(self, batch: Any) -> Any:
+    def call_model(self, batch: Batch) -> Output:
         return unwrap(self.model)(batch[0], int(batch[-1][0]))
 
 
 class RegulariserPlugin(RegulariserHolder, OrderFreePlugin):
     """Drives a regulariser from Avalanche's callbacks."""
 
-    def __init__(self, method: Method) -> None:
+    def __init__(self, method: RegularisationMethod) -> None:
         super().__init__()
-        self._regulariser, self._watch = Regulariser(method), StepWatch()
+        self._set_method(method)
+        self._watch = StepWatch()
+
+    @property
+    def _chunks_seen(self) -> int:
+        return self._regulariser.chunks_seen  # which its state holds
+
+    @_chunks_seen.setter
+    def _chunks_seen(self, count: int) -> None:
+        self._regulariser.chunks_seen = count
 
     def _helpers_as_data(self) -> Attributes:
         return {**super()._helpers_as_data(), "_watch": None}
@@ -51,13 +69,13 @@ class RegulariserPlugin(RegulariserHolder, OrderFreePlugin):
 
     @property
     def lambdas(self) -> list[float]:
-        """The λ that ``"auto"`` chose for each task. The first task's is 0."""
+        """List the λ that ``"auto"`` chose for each task. The first task's is 0."""
         return list(self._regulariser.lambdas)
 
     def protect(
         self,
         model: nn.Module,
-        data: Any,
+        data: DatasetOrLoader,
         loss_function: LossFunction | None = None,
         *,
         strength: float | None = None,
@@ -81,52 +99,39 @@ class RegulariserPlugin(RegulariserHolder, OrderFreePlugin):
         data = data.eval() if isinstance(data, AvalancheDataset) else data
         kind = _SamplesWithTasks if is_multi_task(model) else DataSamples
         known = kind(model, data, loss_function, count=samples, seed=0)
-        self._regulariser.protect(known, strength)
+        self._protect(known, strength)
 
     # ------------------------------------------------------------------ a task begins
 
-    def before_training(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+    def before_training(self, strategy: Strategy, **kwargs: object) -> None:
         """Check a loaded state against the model."""
         self._regulariser.verify(strategy.model, growing_parameters(strategy.model))
 
     @runs_last
-    def before_training_exp(
-        self, strategy: Strategy, *args: Any, **kwargs: Any
-    ) -> None:
+    def before_training_exp(self, strategy: Strategy, **kwargs: object) -> None:
         """Begin a task, unless this is a later chunk of one."""
-        regulariser, model, key = (
-            self._regulariser,
-            strategy.model,
-            task_key(strategy.experience),
-        )
-        regulariser.release()
-        regulariser.chunks_seen = count_chunk(
-            strategy.experience, regulariser.chunks_seen
-        )
-        if regulariser.chunks_seen > 1:
-            regulariser.task_key = key
-        else:
-            if regulariser.method.needs_samples:
+        model, key = strategy.model, task_key(strategy.experience)
+        session = self._new_session(growing_parameters(model))
+        if self._begins_task:
+            if self._regulariser.method.curvature.needs_samples:
                 refuse_batch_statistics(model)
             refuse_sharded(model)
             _refuse_separate_ranks(model)
-            regulariser.close_window()  # of an interrupted experience
-            regulariser.begin_task(
-                model, strategy.optimizer, key, growing_parameters(model)
-            )
-        self._watch.begin(strategy, regulariser)
+            session.close_window()  # of an interrupted experience
+            session.begin_task(model, strategy.optimizer, key)
+        else:
+            self._regulariser.task_key = key
+        self._watch.begin(strategy, self._regulariser)
 
     @runs_last
-    def before_training_epoch(
-        self, strategy: Strategy, *args: Any, **kwargs: Any
-    ) -> None:
+    def before_training_epoch(self, strategy: Strategy, **kwargs: object) -> None:
         """Choose λ, and keep the running sums of early stopping's best weights."""
-        self._regulariser.attach(strategy.model, strategy.optimizer)
+        self._session.attach(strategy.model, strategy.optimizer)
         self._choose_lambda(strategy)
-        self._watch.keep_best_states(strategy, self._regulariser)
+        self._watch.keep_best_states(strategy, self._session.rollback)
 
     def _choose_lambda(self, strategy: Strategy) -> None:
-        """If λ is "auto" and this task has none yet, choose one and log it."""
+        """Choose and log λ, if it is "auto" and this task has none yet."""
         method, lambdas = self._regulariser.method, self._regulariser.lambdas
         tasks = self._regulariser.statistics.tasks
         if not method.is_automatic or len(lambdas) > tasks:
@@ -145,68 +150,63 @@ class RegulariserPlugin(RegulariserHolder, OrderFreePlugin):
     # ------------------------------------------------------------------ a step
 
     @runs_last
-    def before_training_iteration(
-        self, strategy: Strategy, *args: Any, **kwargs: Any
-    ) -> None:
+    def before_training_iteration(self, strategy: Strategy, **kwargs: object) -> None:
         """Keep the running sums for early stopping between iterations."""
         if self._watch.stoppers:
-            self._watch.keep_best_states(strategy, self._regulariser)
+            self._watch.keep_best_states(strategy, self._session.rollback)
 
     @runs_last
-    def before_backward(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+    def before_backward(self, strategy: Strategy, **kwargs: object) -> None:
         """Arrange to read g, and add the penalty's gradient, as the pass ends."""
         model = strategy.model
-        self._regulariser.step_gradient(model, strategy.optimizer).watch(strategy.loss)
+        self._session.step_gradient(model, strategy.optimizer).watch(strategy.loss)
         ddp = ddp_wrapper(model) if torch.distributed.is_initialized() else None
         self._watch.awaits_ranks = (
             ddp is not None and not ddp.require_backward_grad_sync
         )
 
     @runs_first
-    def after_backward(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+    def after_backward(self, strategy: Strategy, **kwargs: object) -> None:
         """Add the penalty's value to ``strategy.loss``."""
-        if (gradient := self._regulariser.gradient) is not None:
+        if (gradient := self._session.gradient) is not None:
             gradient.stop_watching()
             self._regulariser.latest_penalty = gradient.penalty
             strategy.loss = gradient.penalised(strategy.loss)
 
     @runs_last
-    def before_update(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+    def before_update(self, strategy: Strategy, **kwargs: object) -> None:
         """Count the step. A gradient under ``no_sync`` joins the next one instead."""
         if not self._watch.awaits_ranks:
-            self._regulariser.before_step(strategy.optimizer)
+            self._session.before_step(strategy.optimizer)
         self._watch.before_update(strategy)
 
     @runs_first
-    def after_update(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+    def after_update(self, strategy: Strategy, **kwargs: object) -> None:
         """Read Δθ. At the end of a window, update F and the score."""
-        self._regulariser.after_step()
+        self._session.after_step()
         self._watch.after_update(strategy)
 
-    def after_eval(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+    def after_eval(self, strategy: Strategy, **kwargs: object) -> None:
         """Look at the model again: evaluation grows heads that no optimizer has."""
-        self._regulariser.expect_new_parameters()
+        self._session.expects_new_parameters = True
 
     @runs_last
-    def after_training_epoch(
-        self, strategy: Strategy, *args: Any, **kwargs: Any
-    ) -> None:
+    def after_training_epoch(self, strategy: Strategy, **kwargs: object) -> None:
         """Note the weights, to know them if they come back."""
         if strategy.train_epochs > 1:
             self._refuse_unseen_steps(strategy)
-            self._regulariser.note_weights(strategy.model)
+            self._session.rollback.note_weights(strategy.model)
 
     def _refuse_unseen_steps(self, strategy: Strategy) -> None:
-        own = type(self)
-        is_replaced = (own.before_backward, own.before_update) != (
-            RegulariserPlugin.before_backward,
-            RegulariserPlugin.before_update,
+        is_replaced = any(
+            getattr(type(self), callback) is not getattr(RegulariserPlugin, callback)
+            for callback in ("before_backward", "before_update")
         )
         if not is_replaced and self._watch.has_missed_steps(
             strategy, self._regulariser
         ):
             raise ValueError(
-                f"{own.__name__} saw no step, yet the weights changed: "
+                f"{type(self).__name__} saw no step, yet the weights changed: "
                 f"{type(strategy).__name__} trains without the before_backward and "
                 f"before_update callbacks. Use RWalk(model).task(optimizer) around "
                 f"train()."
@@ -215,27 +215,32 @@ class RegulariserPlugin(RegulariserHolder, OrderFreePlugin):
     # ------------------------------------------------------------------ a task ends
 
     @runs_first
-    def after_training_exp(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
-        """At the end of a task, set Ω and θ*."""
-        regulariser = self._regulariser
+    def after_training_exp(self, strategy: Strategy, **kwargs: object) -> None:
+        """Set Ω and θ*, if the task ends here."""
         try:
             self._refuse_unseen_steps(strategy)
-            if ends_task(strategy.experience, regulariser.chunks_seen):
-                regulariser.end_task(strategy.model, partial(samples_of_task, strategy))
+            if self._ends_task(strategy):
+                self._session.end_task(
+                    strategy.model, partial(samples_of_task, strategy)
+                )
         finally:
-            regulariser.release()
+            self._session.release()
 
     def _experience_ended(self, strategy: Strategy) -> None:
         """Set Ω and θ* again if another plugin has changed the weights since."""
         self._watch.end()
-        self._regulariser.release()
-        draw = partial(samples_of_task, strategy)
-        self._regulariser.end_task_again(strategy.model, draw)
+        try:
+            self._session.end_task_again(
+                strategy.model, partial(samples_of_task, strategy)
+            )
+        finally:
+            self._new_session()
 
 
 def _refuse_separate_ranks(model: nn.Module) -> None:
-    layers = model.modules() if ranks.world_size() > 1 else None
-    if layers and not any(isinstance(own, DistributedDataParallel) for own in layers):
+    if ranks.world_size() == 1:
+        return
+    if not any(isinstance(m, DistributedDataParallel) for m in model.modules()):
         raise ValueError(
             "the model is not wrapped in DistributedDataParallel, so each rank would "
             "get its own importances. If you reduce gradients by hand, use "
@@ -244,7 +249,7 @@ def _refuse_separate_ranks(model: nn.Module) -> None:
 
 
 @public
-class EWCPlusPlusPlugin(RegulariserPlugin):
+class EWCPlusPlusPlugin(RegulariserPlugin, HasFisher):
     """EWC++ (Chaudhry et al., 2018): RWalk without the score, Ω = F / max F.
 
     The arguments are those of :class:`RWalkPlugin`, without ``eps``.
@@ -256,10 +261,6 @@ class EWCPlusPlusPlugin(RegulariserPlugin):
         strategy.train(benchmark.train_stream)
         assert max(omega.max() for omega in plugin.importance.values()) == 1
     """
-
-    ewc_lambda, ewc_alpha = method_argument("strength"), method_argument("alpha")
-    delta_t = method_argument("delta_t")
-    fisher = FISHER
 
     def __init__(
         self,
@@ -276,7 +277,7 @@ class EWCPlusPlusPlugin(RegulariserPlugin):
 
 
 @public
-class RWalkPlugin(RegulariserPlugin):
+class RWalkPlugin(RegulariserPlugin, HasFisher, HasScore):
     """Riemannian Walk (Chaudhry et al., 2018, https://arxiv.org/abs/1801.10112).
 
     After each window of ``delta_t`` steps::
@@ -313,10 +314,6 @@ class RWalkPlugin(RegulariserPlugin):
             print(name, omega.mean(), plugin.fisher[name].mean())
     """
 
-    ewc_lambda, ewc_alpha = method_argument("strength"), method_argument("alpha")
-    delta_t, eps = method_argument("delta_t"), method_argument("eps")
-    fisher, score = FISHER, SCORE
-
     def __init__(
         self,
         ewc_lambda: float | str = 0.1,
@@ -333,7 +330,7 @@ class RWalkPlugin(RegulariserPlugin):
 
 
 @public
-class PathIntegralPlugin(RegulariserPlugin):
+class PathIntegralPlugin(RegulariserPlugin, HasPathIntegral):
     """The path integral (Zenke et al., 2017), the PI of the RWalk paper.
 
     After each experience, with sums over all of its steps::
@@ -350,9 +347,6 @@ class PathIntegralPlugin(RegulariserPlugin):
         strategy.train(benchmark.train_stream)
         print(plugin.penalty())
     """
-
-    si_lambda, eps = method_argument("strength"), method_argument("eps")
-    score = SCORE
 
     def __init__(self, si_lambda: float | str = 0.1, *, eps: float = 1e-3) -> None:
         super().__init__(PathIntegralMethod(si_lambda, eps))

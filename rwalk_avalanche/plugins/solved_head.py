@@ -8,15 +8,15 @@ from typing import Any
 from torch import Tensor
 
 from .._avalanche.callback_order import runs_first, runs_second
-from .._avalanche.experiences import count_chunk, ends_task, whole_task
+from .._avalanche.experiences import whole_task
 from .._avalanche.strategies import Strategy, buffers_of, is_multi_task
+from .._base.checksums import weights_checksum
+from .._base.labels import Heads
 from .._stored.pickles import Attributes, public
-from ..core.checksums import weights_checksum
-from ..core.labels import Heads
 from ..heads.solver import HeadSolver, SolverHolder
 from .labels import classes_needed_by
 from .loss_shaping import LossShaper
-from .mixing import ClassMixer
+from .replay.mixing import ClassMixer
 from .strategy_samples import StrategySamples
 
 
@@ -40,7 +40,6 @@ class SolvedHeadPlugin(SolverHolder, LossShaper):
         assert AccuracyMatrix().evaluate(strategy.model, [test])[0] > 0.8
     """
 
-    _chunks_seen = 0  # of the task, if it comes from an online stream
     _has_replay = False
     _exemplars: Any = ()  # the buffers as the task began
     _solve_again: Callable[[], None] | None = None  # until the experience has ended
@@ -49,21 +48,18 @@ class SolvedHeadPlugin(SolverHolder, LossShaper):
         super().__init__()
         self._solver = HeadSolver(layer_name)
 
-    def before_training(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+    def before_training(self, strategy: Strategy, **kwargs: object) -> None:
         """Refuse a model that has a head for each task."""
         if is_multi_task(strategy.model):
             raise ValueError("cannot solve this head: the model has one for each task")
 
     @runs_first
-    def before_training_exp(
-        self, strategy: Strategy, *args: Any, **kwargs: Any
-    ) -> None:
+    def before_training_exp(self, strategy: Strategy, **kwargs: object) -> None:
         """Let the head predict among the classes that will train."""
-        self._chunks_seen = count_chunk(strategy.experience, self._chunks_seen)
         data, solver = whole_task(strategy.experience).dataset, self._solver
         self._has_replay = self.has_replay(strategy)
         self._exemplars = [buffer for buffer in buffers_of(strategy) if len(buffer)]
-        if len(data) and (self._chunks_seen == 1 or solver.classes is None):
+        if len(data) and (self._begins_task or solver.classes is None):
             classes = {label for _, label in classes_needed_by(self, strategy, data)}
             if self._has_replay:
                 classes |= set(solver.seen_classes())
@@ -86,10 +82,10 @@ class SolvedHeadPlugin(SolverHolder, LossShaper):
         return self._solver.offsets(logits) if self._shapes_loss() else None
 
     @runs_second
-    def after_training_exp(self, strategy: Strategy, *args: Any, **kwargs: Any) -> None:
+    def after_training_exp(self, strategy: Strategy, **kwargs: object) -> None:
         """Solve: after the Fisher and the exemplars, and before any evaluation."""
         is_open = self._solver.classes is not None
-        if is_open and ends_task(strategy.experience, self._chunks_seen):
+        if is_open and self._ends_task(strategy):
             self._solve(strategy)
 
     def _solve(self, strategy: Strategy) -> None:

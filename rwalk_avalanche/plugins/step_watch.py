@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
 from .._avalanche.strategies import Strategy, overrides
-from ..core.checksums import weights_checksum
-from ..core.regulariser import Regulariser
+from .._base.checksums import weights_checksum
+from ..regularisers.regulariser import Regulariser
+from ..regularisers.rollback import Rollback
 
 
 class StepWatch:
@@ -19,16 +23,18 @@ class StepWatch:
     def __init__(self) -> None:
         self.stoppers: list[Any] = []
         self.awaits_ranks = False
-        self._best_states: dict[int, Any] = {}  # by place among the stoppers
+        self._best_states: dict[int, object] = {}  # by place among the stoppers
         self._start: tuple[int, str] | None = None  # the iteration, and the weights
         self._may_use_closure = False
         self._has_seen_pass = False
-        self._pass_hook: Any = None
+        self._pass_hook: RemovableHandle | None = None
 
     def begin(self, strategy: Strategy, regulariser: Regulariser) -> None:
         """Call at the start of an experience."""
         self.end()
-        self.stoppers = [own for own in strategy.plugins if hasattr(own, "best_state")]
+        self.stoppers = [
+            plugin for plugin in strategy.plugins if hasattr(plugin, "best_state")
+        ]
         if not regulariser.statistics.task_steps:
             self._start = strategy.clock.train_iterations, weights_checksum(
                 strategy.model
@@ -43,16 +49,16 @@ class StepWatch:
             self._pass_hook.remove()
             self._pass_hook = None
 
-    def keep_best_states(self, strategy: Strategy, regulariser: Regulariser) -> None:
-        """Call after the stoppers. Each one's latest state is kept, however old."""
+    def keep_best_states(self, strategy: Strategy, rollback: Rollback) -> None:
+        """Keep the state at each stopper's best weights. Call it after the stoppers."""
         for place, stopper in enumerate(self.stoppers):
             best = stopper.best_state
             if best is not None and best is not self._best_states.get(place):
                 self._best_states[place] = best
-                regulariser.note_weights(strategy.model, keep=True, pin=place)
+                rollback.note_weights(strategy.model, keep=True, pin=place)
 
     def has_missed_steps(self, strategy: Strategy, regulariser: Regulariser) -> bool:
-        """Whether iterations have changed the weights, with no step counted."""
+        """Tell whether iterations have changed the weights, with no step counted."""
         if self._start is None or regulariser.statistics.task_steps:
             self._start = None
             return False
@@ -61,7 +67,7 @@ class StepWatch:
         return has_trained and weights_checksum(strategy.model) != weights
 
     def before_update(self, strategy: Strategy) -> None:
-        """From now on, only a closure makes a backward pass."""
+        """Watch for a backward pass, which from now on only a closure makes."""
         self._has_seen_pass = False
         if self._may_use_closure and self._pass_hook is None:
             groups = strategy.optimizer.param_groups
@@ -72,7 +78,7 @@ class StepWatch:
                     )
                     break
 
-    def _note_pass(self, weight: Any) -> None:
+    def _note_pass(self, weight: Tensor) -> None:
         self._has_seen_pass = True
 
     def after_update(self, strategy: Strategy) -> None:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from avalanche.benchmarks.utils import AvalancheDataset
 from avalanche.models import IncrementalClassifier, MultiHeadClassifier
 from torch import Tensor, nn
 from torch.utils.data import default_collate
@@ -28,9 +29,10 @@ from .._avalanche.strategies import (
     set_batch,
     targets_of_batch,
 )
-from ..core import ranks
-from ..core.labels import group_indices
-from ..core.samples import Prediction, Samples, in_chunks, logits_of
+from .._base import ranks
+from .._base.labels import group_indices
+from .._base.samples import Prediction, Samples, in_chunks, logits_of
+from .._base.types import Batch, Output, Sample, Targets
 from .loss_shaping import shaped_logits
 
 _MASKING_HEADS = (IncrementalClassifier, MultiHeadClassifier)
@@ -48,7 +50,7 @@ class StrategySamples(Samples):
     def __init__(
         self,
         strategy: Strategy,
-        data: Any,
+        data: AvalancheDataset,
         task_as_int: bool = False,
         count: int | None = None,
     ) -> None:
@@ -73,36 +75,36 @@ class StrategySamples(Samples):
             install_criterion(strategy, criterion_of(strategy))
             yield model
 
-    def read(self, index: int) -> Any:
+    def read(self, index: int) -> Sample:
         return self._data[index]
 
-    def collate(self, samples: list[Any]) -> Any:
+    def collate(self, samples: list[Sample]) -> Batch:
         return self._on_device(self._collate(samples))
 
-    def _on_device(self, batch: Any) -> Any:
+    def _on_device(self, batch: Batch) -> Batch:
         batch = set_batch(self._strategy, batch)
         if self._task_as_int and isinstance(batch, list):
             return [*batch[:-1], int(batch[-1][0])]
         return batch
 
-    def load(self, indices: Sequence[int]) -> Any:
+    def load(self, indices: Sequence[int]) -> Batch:
         if self._reader is None:
             return super().load(indices)
         return self._on_device(self._reader.batch(indices))
 
-    def batches(self, chunk: list[int]) -> Iterator[tuple[list[int], Any]]:
+    def batches(self, chunk: list[int]) -> Iterator[tuple[list[int], Batch]]:
         if self._reader is None:
             return super().batches(chunk)
-        return ((own, self.load(own)) for own in self._reader.by_segment(chunk))
+        return ((alike, self.load(alike)) for alike in self._reader.by_segment(chunk))
 
-    def targets(self, batch: Any) -> Any:
+    def targets(self, batch: Batch) -> Targets:
         self._strategy.mbatch = batch
         try:
             return targets_of_batch(self._strategy)
         except LookupError:  # a strategy with a loss of its own may have none
             return None
 
-    def predict(self, batch: Any) -> Prediction:
+    def predict(self, batch: Batch) -> Prediction:
         strategy = self._strategy
         strategy.mbatch = batch
         output = run_model(strategy)
@@ -111,7 +113,7 @@ class StrategySamples(Samples):
         loss = partial(self._loss, output)
         return Prediction(logits_of(output), targets, criterion, loss)
 
-    def _loss(self, output: Any, logits: Any) -> Tensor:
+    def _loss(self, output: Output, logits: Output) -> Tensor:
         self._strategy.mb_output = logits if isinstance(output, Tensor) else output
         return self._strategy.criterion()
 
@@ -138,7 +140,7 @@ def _chunks_by_task(tasks: Sequence[int], start: int, size: int) -> list[list[in
 
 
 def samples_of_task(strategy: Strategy, count: int, seed: int) -> Samples:
-    """This rank's share of random samples of what is training, exemplars included."""
+    """Draw this rank's share of samples of what is training, exemplars included."""
     data = strategy.adapted_dataset
     if is_part_of_task(strategy.experience):
         data = whole_task(strategy.experience).dataset

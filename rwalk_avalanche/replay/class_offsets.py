@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from ..core.labels import Heads, TaskClass, class_table, head_rows
+from .._base.labels import Heads, TaskClass, class_table, head_rows
 
 
 class ClassBalance:
@@ -59,10 +59,12 @@ class ClassBalance:
         if labels is None:
             return offsets
         # A label that was not counted, which another plugin may add, counts once.
-        own = torch.arange(logits.shape[1], device=labels.device) == labels[:, None]
-        return torch.where(own, offsets.nan_to_num(neginf=0), offsets)
+        is_label = (
+            torch.arange(logits.shape[1], device=labels.device) == labels[:, None]
+        )
+        return torch.where(is_label, offsets.nan_to_num(neginf=0), offsets)
 
     def weights(self, logits: Tensor, heads: Heads, labels: Tensor) -> Tensor:
-        """max n / n_y for each sample."""
+        """Give max n / n_y for each sample."""
         table = self._table("weights", logits)
         return table[head_rows(heads, table), labels.clamp(min=0)]

@@ -13,9 +13,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..core.checksums import same_checksum, sample_checksum
-from ..core.no_trace import own_randomness
-from ..core.parameters import loaded_classes
+from .._base.checksums import same_checksum, sample_checksum
+from .._base.no_trace import own_randomness
+from .._base.parameters import loaded_classes
+from .._base.types import Sample
+from .._stored.states import State
 
 _SAMPLES_IN_CHECKSUM = 32
 
@@ -30,16 +32,14 @@ class Exemplar:
     source: list[int]  # experience, and index in it or −1
     checksum: float | None = None  # of the sample under the evaluation transforms
     rank: float = 0.0  # the lowest of a class are kept longest
-    arrival: float | None = (
-        None  # the arrival_checksum of the samples that it came with
-    )
+    arrival: float | None = None  # the checksum of the samples that it came with
 
     def came_with(self, arrival: float) -> bool:
         """Tell whether it was chosen from the samples that have this checksum."""
         return self.arrival is not None and same_checksum(self.arrival, arrival)
 
-    def encode(self) -> dict[str, Any]:
-        """As tensors and plain values. Transforms are code, and are left out."""
+    def encode(self) -> State:
+        """Write it as tensors and plain values, without its transforms."""
         return {
             "sample": _encode(self.sample),
             "attributes": _encode(self.attributes),
@@ -51,8 +51,8 @@ class Exemplar:
         }
 
     @classmethod
-    def decode(cls, state: dict[str, Any]) -> Exemplar:
-        """The reverse of :meth:`encode`."""
+    def decode(cls, state: State) -> Exemplar:
+        """Undo :meth:`encode`."""
         sample, attributes = _decode(state["sample"]), _decode(state["attributes"])
         transforms: Any = None if state["transformed"] else []
         source = list(state["source"])
@@ -73,17 +73,17 @@ def arrival_checksum(read: Callable[[int], Any], count: int) -> float:
 class Copies:
     """Gives a new copy on each read, since a transform may work in place."""
 
-    def __init__(self, samples: list[Any]) -> None:
+    def __init__(self, samples: list[Sample]) -> None:
         self._samples = samples
 
     def __len__(self) -> int:
         return len(self._samples)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Sample:
         return independent_copy(self._samples[index])
 
 
-def on_devices_of(value: Any, like: Any) -> Any:
+def on_devices_of(value: Sample, like: Sample) -> Sample:
     """Move each tensor of a sample to where another sample has that part."""
     if isinstance(value, Tensor) and isinstance(like, Tensor):
         return value.to(like.device)
@@ -95,8 +95,8 @@ def on_devices_of(value: Any, like: Any) -> Any:
     return value
 
 
-def independent_copy(value: Any) -> Any:
-    """A copy that shares no memory: a view would keep its whole array alive."""
+def independent_copy(value: Sample) -> Sample:
+    """Copy a sample, sharing no memory: a view would keep its whole array alive."""
     if isinstance(value, Tensor):
         return value.detach().clone()
     if isinstance(value, (np.ndarray, Image.Image)):
@@ -109,7 +109,7 @@ def independent_copy(value: Any) -> Any:
     return deepcopy(value)
 
 
-def _encode(value: Any) -> list[Any]:
+def _encode(value: Sample) -> list[Any]:
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, loaded_classes("torchvision.tv_tensors", "TVTensor")):
@@ -132,7 +132,7 @@ def _encode(value: Any) -> list[Any]:
     raise ValueError(f"cannot save an exemplar that holds a {type(value).__name__}")
 
 
-def _decode(encoded: Sequence[Any]) -> Any:
+def _decode(encoded: Sequence[Any]) -> Sample:
     kind, value = encoded
     if kind == "array":
         return value.cpu().numpy()

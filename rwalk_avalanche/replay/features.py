@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.labels import class_labels
-from ..core.parameters import named_modules
-from ..core.samples import Prediction, Samples
+from .._base.labels import class_labels
+from .._base.parameters import find_layer
+from .._base.samples import Prediction, Samples
+from .._base.types import Output
 
 
 @dataclass
@@ -32,14 +33,14 @@ class Observation:
 
     @property
     def layer(self) -> Tensor:
-        """The named layer's output."""
+        """Give the named layer's output."""
         if self.layer_output is None:
             raise ValueError(f"layer {self.layer_name!r} gave no tensor")
         return self.layer_output
 
     @property
     def features(self) -> Tensor:
-        """φ(x): the named layer's output, or else the classifier's input."""
+        """Give φ(x): the named layer's output, or else the classifier's input."""
         if self.layer_name is not None:
             return self.layer.flatten(1)
         if self.classifier_input is None:
@@ -48,7 +49,7 @@ class Observation:
 
     @property
     def logits(self) -> Tensor:
-        """The output, with −inf for masked classes, and without padding."""
+        """Give the output, with −inf for masked classes, and without padding."""
         logits = self.prediction.logits
         if not isinstance(logits, Tensor):
             raise ValueError(
@@ -69,15 +70,6 @@ def has_matrix(module: nn.Module) -> bool:
     return getattr(getattr(module, "weight", None), "ndim", 0) >= 2
 
 
-def find_layer(model: nn.Module, name: str) -> nn.Module:
-    """The submodule of this name, or an error that lists the names."""
-    layers = named_modules(model)
-    if name not in layers:
-        known = ", ".join(filter(None, layers))
-        raise ValueError(f"the model has no layer {name!r}; it has {known}")
-    return layers[name]
-
-
 @torch.no_grad()
 def observe(
     samples: Samples,
@@ -95,7 +87,7 @@ def observe(
         if args:
             seen.classifier, seen.classifier_input = module, args[0]
 
-    def note_layer(module: nn.Module, args: Any, output: Any) -> None:
+    def note_layer(module: nn.Module, args: object, output: Output) -> None:
         if isinstance(output, Tensor):
             seen.layer_output = output.clone()  # an in-place activation may follow
 
@@ -108,13 +100,12 @@ def observe(
         for module in model.modules():
             if has_matrix(module):
                 hooks.enter_context(module.register_forward_hook(note_classifier))
-        for chunk in samples.chunks:
-            for indices, batch in samples.batches(chunk):
-                with torch.set_grad_enabled(with_graph):
-                    seen.prediction = samples.predict(batch)
-                values.append(read(seen))
-                order += indices
-    if len({own.shape[1:] for own in values}) > 1:
+        for indices, batch in samples.all_batches():
+            with torch.set_grad_enabled(with_graph):
+                seen.prediction = samples.predict(batch)
+            values.append(read(seen))
+            order += indices
+    if len({value.shape[1:] for value in values}) > 1:
         raise ValueError(
             "the features differ in shape from sample to sample: give as layer_name a "
             "layer whose output does not"
@@ -131,12 +122,14 @@ def observe(
 
 @torch.no_grad()
 def layers_up_to(samples: Samples, name: str) -> list[nn.Module]:
-    """The layers that have run, on the first sample, when the named one ends."""
+    """List the layers that have run, on the first sample, when the named one ends."""
     ended: list[nn.Module] = []
     with samples.running() as model, ExitStack() as hooks:
         for layer in model.modules():
             if not isinstance(layer, torch.jit.ScriptModule):
-                hook = layer.register_forward_hook(lambda own, *_: ended.append(own))
+                hook = layer.register_forward_hook(
+                    lambda module, *_: ended.append(module)
+                )
                 hooks.enter_context(hook)
-        samples.predict(samples.load(samples.chunks[0][:1]))
+        samples.predict(samples.load([samples.chunks[0][0]]))
     return ended[: ended.index(find_layer(samples.model, name)) + 1]

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.samples import Samples
-from . import ranking
+from .._base.samples import Samples
 from .features import Observation, has_matrix, observe
 
 
@@ -60,7 +59,7 @@ def _distances(seen: Observation, heads: list[_Call], places: Tensor) -> Tensor:
                 f"(layer_name={seen.layer_name!r})"
             )
         rows = (places - start).clamp(0, len(weight) - 1)
-        found = ranking.plane_distance(phi, weight, rows)
+        found = plane_distance(phi, weight, rows)
         distances = torch.where((places >= start).cpu(), found, distances)
         start += len(weight)
     return distances
@@ -74,7 +73,7 @@ def _heads(seen: Observation, calls: list[_Call]) -> tuple[list[_Call], Tensor]:
     """
     labels, logits = seen.labels, seen.prediction.logits
     if not isinstance(logits, Tensor) or not logits.requires_grad:
-        return calls[-1:], labels
+        return [calls[-1]], labels
     with torch.enable_grad():
         logits = logits.reshape(len(labels), -1)
         of_labels = logits.gather(1, labels.clamp(max=logits.shape[1] - 1)[:, None])
@@ -86,10 +85,15 @@ def _heads(seen: Observation, calls: list[_Call]) -> tuple[list[_Call], Tensor]:
         if gradient is not None and gradient.shape == (len(labels), len(call.weight))
     ]
     if not heads or not any(gradient.any() for _, gradient in heads):
-        return calls[-1:], labels
+        return [calls[-1]], labels
     if len(heads) == 1 and len(heads[0][0].weight) == 1:
         return [heads[0][0]], labels
     # A softmax may leave one sample no gradient, but hardly its whole class.
     by_row = torch.cat([gradient for _, gradient in heads], 1).float()
     of_class = (labels[:, None] == labels).float() @ by_row
     return [call for call, _ in heads], of_class.argmax(1)
+
+
+def plane_distance(features: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    """Compute d = φ(x)ᵀw_y for each sample."""
+    return (features.cpu().double() * weight[labels].cpu().double()).sum(1)

@@ -1,4 +1,4 @@
-"""The selection rules' mathematics, in float64 on the CPU: some devices lack it."""
+"""The selection rules. They compute in float64 on the CPU: some devices lack it."""
 
 from __future__ import annotations
 
@@ -6,24 +6,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .._base.samples import Samples
+from .features import observe
+from .planes import plane_distances
+
 
 def entropy(logits: Tensor) -> Tensor:
-    """The entropy of each row's softmax. A logit of −inf takes no part."""
+    """Compute the entropy of each row's softmax. A logit of −inf takes no part."""
     return torch.special.entr(logits.cpu().double().softmax(1)).sum(1)
 
 
-def plane_distance(features: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-    """d = φ(x)ᵀw_y for each sample."""
-    return (features.cpu().double() * weight[labels].cpu().double()).sum(1)
-
-
 def inverse_distance(distances: Tensor) -> Tensor:
-    """1/d, and infinity at or beyond the boundary, where d ≤ 0."""
+    """Compute 1/d, and infinity at or beyond the boundary, where d ≤ 0."""
     return torch.where(distances > 0, 1 / distances, torch.inf)
 
 
 def sampled_order(weights: Tensor, generator: torch.Generator | None) -> Tensor:
-    """The order in which draws without replacement, with odds ∝ ``weights``, come.
+    """Order the samples by draws without replacement, with odds ∝ ``weights``.
 
     Each sample waits an exponential time of rate w. Infinite weights come first and
     zero weights last, each in random order.
@@ -35,7 +34,7 @@ def sampled_order(weights: Tensor, generator: torch.Generator | None) -> Tensor:
 
 
 def mean_of_features(features: Tensor, count: int) -> list[int]:
-    """The first ``count`` greedy picks that keep their mean closest to the class's.
+    """Pick ``count`` samples greedily, keeping their mean closest to the class's.
 
     With unit-length features φ of mean μ, pick k minimises |Σ picked + φ − kμ|², or
     equally |φ|² − 2φᵀ(kμ − Σ picked). That is one matrix-vector product a pick.
@@ -55,9 +54,9 @@ def mean_of_features(features: Tensor, count: int) -> list[int]:
 
 
 def uniform_merge(
-    kept: int, seen: int, new: int, count: int, generator: torch.Generator | None
+    kept: int, seen: int, new: int, count: int, generator: torch.Generator | None = None
 ) -> list[int]:
-    """A uniform choice of ``count`` from all samples of a class that comes in parts.
+    """Choose ``count`` uniformly from all samples of a class that comes in parts.
 
     ``kept`` samples, in random order, stand for the ``seen`` earlier ones. In the
     result, the new samples have the indices below ``new``, and the kept ones follow.
@@ -72,3 +71,29 @@ def uniform_merge(
             picks.append(next(arrivals))
             new_left -= 1
     return picks
+
+
+NAMES = ("uniform", "plane", "entropy", "mof")
+
+
+def best(rule: str, samples: Samples, count: int, layer_name: str | None) -> list[int]:
+    """Give the first ``count`` picks of a rule. It draws from torch's random state."""
+    if rule == "mof":
+        return mean_of_features(features(samples, layer_name), count)
+    if rule == "plane":
+        odds = inverse_distance(plane_distances(samples, layer_name))
+    elif rule == "entropy":
+        odds = entropies(samples)
+    else:
+        odds = torch.ones(sum(map(len, samples.chunks)))
+    return sampled_order(odds, None)[:count].tolist()
+
+
+def entropies(samples: Samples) -> Tensor:
+    """Compute the entropy of each sample's softmax."""
+    return observe(samples, lambda seen: entropy(seen.logits), None)
+
+
+def features(samples: Samples, layer_name: str | None) -> Tensor:
+    """Compute φ(x) of each sample."""
+    return observe(samples, lambda seen: seen.features, layer_name)

@@ -7,8 +7,9 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from ..core.checks import check_count
-from ..core.labels import TaskClass
+from .._base.checks import check_count
+from .._base.labels import TaskClass
+from .._stored.states import State
 from .exemplars import Exemplar
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -18,7 +19,7 @@ CopySample = Callable[[int], Exemplar]  # from an index among a class's new samp
 
 
 def automatic_repeats(new: Iterable[float], stored: Iterable[float]) -> int:
-    """How often each exemplar is in the pool, from the sizes of the classes."""
+    """Choose how often each exemplar is in the pool, from the classes' sizes."""
     return max(1, round((fmean(new) / fmean(stored)) ** AUTO_REPEATS_POWER))
 
 
@@ -30,35 +31,51 @@ class Group(NamedTuple):
     arrivals: int = 0  # the experiences that those came in
 
     def without(self, comes_again: Callable[[Exemplar], bool], seen: int) -> Group:
-        """Without the exemplars of an experience that brings ``seen`` samples again."""
-        others = [own for own in self.exemplars if not comes_again(own)]
+        """Drop the exemplars of an experience that brings ``seen`` samples again."""
+        others = [kept for kept in self.exemplars if not comes_again(kept)]
         if len(others) == len(self.exemplars):
             return self
         return Group(others, max(len(others), self.seen - seen), self.arrivals - 1)
 
-    def with_ranked(
-        self, best: Sequence[int], copy: CopySample, seen: int, quota: int
+    def renewed(
+        self,
+        seen: int,
+        quota: int,
+        copy: CopySample,
+        rank: Callable[[], Sequence[int]],
+        merge: Callable[[int, int, int, int], Sequence[int]] | None = None,
     ) -> Group:
-        """With the ``best`` of ``seen`` new samples, each experience getting its share.
+        """Take in the best of ``seen`` new samples, within ``quota``.
+
+        :param rank: gives the indices of the new samples, best first.
+        :param merge: for the uniform rule, as ``ranking.uniform_merge``. It keeps the
+            choice uniform over all samples that have come.
+        """
+        if merge and self.exemplars and quota:
+            order = merge(len(self.exemplars), self.seen, seen, quota)
+            picks = (copy(i) if i < seen else self.exemplars[i - seen] for i in order)
+            exemplars = [replace(e, rank=place + 0.5) for place, e in enumerate(picks)]
+        else:
+            exemplars = self._shared_with(rank() if quota else [], copy, quota)
+        return Group(exemplars, self.seen + seen, self.arrivals + 1)
+
+    def _shared_with(
+        self, best: Sequence[int], copy: CopySample, quota: int
+    ) -> list[Exemplar]:
+        """Share the quota among the experiences that have brought this class.
 
         The best of each experience come before the second best of any. Multiples of
         the golden ratio break the ties, which spreads the exemplars over a long stream.
         """
         offset = (0.5 + self.arrivals * _GOLDEN_RATIO) % 1
-        old: list[Any] = [(exemplar.rank, exemplar) for exemplar in self.exemplars]
-        new = [(place + offset, index) for place, index in enumerate(best)]
-        kept = sorted([*old, *new], key=lambda pair: pair[0])[:quota]
-        exemplars = [
-            own if isinstance(own, Exemplar) else replace(copy(own), rank=rank)
-            for rank, own in kept
+        ranked: list[tuple[float, Exemplar | int]] = [
+            (e.rank, e) for e in self.exemplars
         ]
-        return Group(exemplars, self.seen + seen, self.arrivals + 1)
-
-    def with_uniform(self, order: Sequence[int], copy: CopySample, seen: int) -> Group:
-        """With the picks of ``ranking.uniform_merge`` among ``seen`` new samples."""
-        picks = (copy(i) if i < seen else self.exemplars[i - seen] for i in order)
-        exemplars = [replace(own, rank=place + 0.5) for place, own in enumerate(picks)]
-        return Group(exemplars, self.seen + seen, self.arrivals + 1)
+        ranked += [(place + offset, index) for place, index in enumerate(best)]
+        return [
+            pick if isinstance(pick, Exemplar) else replace(copy(pick), rank=rank)
+            for rank, pick in sorted(ranked, key=lambda pair: pair[0])[:quota]
+        ]
 
 
 class ExemplarStore:
@@ -78,11 +95,13 @@ class ExemplarStore:
         self.groups: Mapping[TaskClass, Group] = {}
 
     def exemplars(self) -> list[Exemplar]:
-        """All of them, class by class and best first."""
-        return [own for group in self.groups.values() for own in group.exemplars]
+        """List all the exemplars, class by class and best first."""
+        return [
+            exemplar for group in self.groups.values() for exemplar in group.exemplars
+        ]
 
     def quotas(self, classes: Iterable[TaskClass]) -> dict[TaskClass, int]:
-        """Each class's budget. A remainder of the total goes to the earliest."""
+        """Give each class's budget. A remainder of the total goes to the earliest."""
         keys, quotas = list(dict.fromkeys(classes)), {}
         for place, key in enumerate(keys):
             limits = [] if self.per_class is None else [self.per_class]
@@ -99,8 +118,8 @@ class ExemplarStore:
             for key, quota in self.quotas(groups).items()
         }
 
-    def encode(self) -> list[dict[str, Any]]:
-        """The groups, as tensors and plain values."""
+    def encode(self) -> list[State]:
+        """Write the groups as tensors and plain values."""
         return [
             {
                 "task": task,
@@ -115,17 +134,17 @@ class ExemplarStore:
         """Hold what :meth:`encode` returned."""
         self.keep(
             {
-                (own["task"], own["label"]): Group(
-                    [*map(Exemplar.decode, own["exemplars"])],
-                    own["seen"],
-                    own["arrivals"],
+                (group["task"], group["label"]): Group(
+                    [*map(Exemplar.decode, group["exemplars"])],
+                    group["seen"],
+                    group["arrivals"],
                 )
-                for own in encoded
+                for group in encoded
             }
         )
 
-    def as_builtins(self) -> dict[str, Any]:
-        """For a pickle, which can hold any sample, and transforms too."""
+    def as_builtins(self) -> State:
+        """Write the store for a pickle, which can hold any sample and transform."""
         groups = {
             key: {**group._asdict(), "exemplars": [*map(vars, group.exemplars)]}
             for key, group in self.groups.items()
@@ -133,13 +152,13 @@ class ExemplarStore:
         return {"per_class": self.per_class, "total": self.total, "groups": groups}
 
     @classmethod
-    def from_builtins(cls, data: Mapping[str, Any]) -> ExemplarStore:
-        """The reverse of :meth:`as_builtins`."""
+    def from_builtins(cls, data: State) -> ExemplarStore:
+        """Undo :meth:`as_builtins`."""
         store = cls(data["per_class"], data["total"])
         store.groups = {
             key: Group(
-                **{**own, "exemplars": [Exemplar(**e) for e in own["exemplars"]]}
+                **{**group, "exemplars": [Exemplar(**e) for e in group["exemplars"]]}
             )
-            for key, own in data["groups"].items()
+            for key, group in data["groups"].items()
         }
         return store

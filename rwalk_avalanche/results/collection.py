@@ -58,7 +58,8 @@ class Results(list[Result]):
             f"Reused: {name}, seeds {' '.join(map(str, sorted(found)))}"
             for name, found in seeds.items()
         ]
-        lines += [could_have_reused(self.reusable)] if self.reusable else []
+        if self.reusable:
+            lines.append(could_have_reused(self.reusable))
         if self.trials and self.trials.failures:
             count, first = len(self.trials.failures), self.trials.failures[0]
             lines.append(f"The search went on past {count} failed, such as: {first}")

@@ -91,7 +91,9 @@ def _measure(key: str, rows: Rows) -> Column:
     for row, verdict in zip(rows, verdicts(rows, key)):
         numbers = row.mean(key), row.deviation(key)
         text = " ± ".join(write(n) for n in numbers if not math.isnan(n))
-        cells.append(Cell(text + _LEVEL_MARK * verdict.is_level, verdict.is_best))
+        cells.append(
+            Cell(text + _LEVEL_MARK if verdict.is_level else text, verdict.is_best)
+        )
     unit = " (%)" if measure.is_score else " (points)"
     return Column(measure.symbol + ("" if has_own_score else unit), cells)
 

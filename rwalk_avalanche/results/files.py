@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__
-from .._atomic import atomic_write
-from ..core.checks import check_count, check_number
+from .._base.checks import check_count, check_number
+from .._base.files import atomic_write
 from ..metrics.measures import (
     Matrix,
     Score,
@@ -46,12 +46,12 @@ _SETTING_TYPES: dict[str, Any] = {
 
 
 def slug(text: str) -> str:
-    """``text`` as a part of a file name."""
+    """Turn ``text`` into a part of a file name."""
     return re.sub(r"[^a-z0-9+]+", "-", text.lower()).strip("-")[:100]
 
 
-def file_stem(config: Mapping[str, Any]) -> str:
-    """A file name that no other configuration has."""
+def file_stem(config: Settings) -> str:
+    """Make a file name that no other configuration has."""
     text = json.dumps(config, sort_keys=True)
     digest = hashlib.sha256(text.encode()).hexdigest()[:12]
     stored = f"m{config['exemplars']}" if config.get("exemplars") else ""
@@ -60,11 +60,11 @@ def file_stem(config: Mapping[str, Any]) -> str:
 
 
 def run_name(method: str, head: str | None) -> str:
-    """A result's ``name``."""
+    """Make a result's ``name``."""
     return f"{method}, {head}-head" if head else method
 
 
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
+def write_json(path: Path, content: Result) -> None:
     """Write atomically, with a line for each key."""
     entries = (f" {json.dumps(k)}: {json.dumps(v)}" for k, v in content.items())
     with atomic_write(path) as file:
@@ -72,9 +72,9 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def new_result(
-    name: str, config: Any, accuracy: Any, seconds: float | None, **more: Any
-) -> dict[str, Any]:
-    """The content of a result file, as yet without a reference."""
+    name: str, config: Settings, accuracy: Matrix, seconds: float | None, **more: object
+) -> Result:
+    """Make the content of a result file, as yet without a reference."""
     packages = ("avalanche-lib", "torch", "torchvision", "numpy")
     return {
         "format_version": (
@@ -100,7 +100,7 @@ def new_result(
 
 
 def with_reference(result: dict[str, Any], values: Any, config: Any) -> dict[str, Any]:
-    """``result`` with the intransigence against these reference accuracies."""
+    """Add the intransigence against these reference accuracies to a result."""
     return {
         **result,
         "intransigence": intransigence(result["accuracy"], values),
@@ -174,7 +174,7 @@ def save_result(
 
 
 def with_settings(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
-    """``config`` and a user's ``settings``, checked, and as a file will hold them."""
+    """Check a user's ``settings``, and add them to ``config`` as a file holds them."""
     if clashes := sorted({*config} & {*settings}):
         raise ValueError(
             f"settings cannot have {', '.join(clashes)}: use the arguments"
@@ -184,13 +184,13 @@ def with_settings(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Any
     return stored
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if hasattr(value, "tolist"):  # NumPy's and torch's numbers
         return value.tolist()
     raise ValueError(f"a setting must be a number, a string or a list, got {value!r}")
 
 
-def load_result(path: str | os.PathLike[str]) -> dict[str, Any]:
+def load_result(path: str | os.PathLike[str]) -> Result:
     """Read and check one result file.
 
     :raises ValueError: naming the file, if it is damaged or of a newer format.
@@ -224,7 +224,7 @@ def load_result(path: str | os.PathLike[str]) -> dict[str, Any]:
     return result
 
 
-def _check_settings(config: Mapping[str, Any]) -> None:
+def _check_settings(config: Settings) -> None:
     for key, value in config.items():
         is_auto = (key, value) == ("lambda", "auto")
         if not isinstance(value, _SETTING_TYPES.get(key, object)) and not is_auto:

@@ -15,13 +15,12 @@ from matplotlib.ticker import MaxNLocator
 
 from ..metrics import measures
 from ..metrics.measures import Score
-from .series import Seed, as_series, score_of
-from .styles import MARKERS, add_legend, styles
+from .series import MARKERS, Seed, add_legend, as_series, score_of, styles
 
 _NEARBY = 0.03  # of an axis: closer points would hide each other
 
 
-def _or_nan(function: Callable[..., float], *args: Any) -> float:
+def _or_nan(function: Callable[..., float], *args: object) -> float:
     try:
         return function(*args)
     except measures.MissingEntryError:
@@ -29,7 +28,7 @@ def _or_nan(function: Callable[..., float], *args: Any) -> float:
 
 
 def _over_seeds(values: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and the standard deviation. NaN where a seed lacks the value."""
+    """Compute the mean and the deviation. They are NaN where a seed has no value."""
     values = np.array(values, float)
     return values.mean(0), values.std(0, ddof=min(1, len(values) - 1))
 
@@ -43,7 +42,7 @@ def _triangle(accuracy: measures.Matrix) -> list[list[float]]:
 
 
 def _one_matrix(run: Any) -> tuple[str, Score | None, np.ndarray, np.ndarray]:
-    """A title, the score, and the mean and deviation of each entry."""
+    """Give a title, the score, and the mean and deviation of each entry."""
     series = as_series(run)
     if len(series) != 1:
         raise ValueError(f"this plot shows one method, and got {', '.join(series)}")
@@ -55,7 +54,7 @@ def _one_matrix(run: Any) -> tuple[str, Score | None, np.ndarray, np.ndarray]:
 
 
 def _measures(seed: Seed, k: int) -> list[float]:
-    """A_k, F_k and I_k."""
+    """Compute A_k, F_k and I_k."""
     return [
         _or_nan(measures.average_accuracy, seed.accuracy, k),
         _or_nan(measures.forgetting, seed.accuracy, k) if k > 1 else math.nan,
@@ -71,11 +70,11 @@ def _in_percent(*axes: Any) -> None:
 
 
 def _label(axis: Any, score: Score | None, text: str, unit: str) -> None:
-    """Accuracies are shown in percent or points, and any other score as it is."""
+    """Label an axis: accuracies in percent or points, and any other score as it is."""
     if score is None:
         _in_percent(axis)
-    own = f"{text} ({unit})" if score is None else text
-    axis.set_label_text(own.format("accuracy" if score is None else score.name))
+    label = f"{text} ({unit})" if score is None else text
+    axis.set_label_text(label.format("accuracy" if score is None else score.name))
 
 
 def _count_tasks(*axes: Any) -> None:
@@ -86,7 +85,7 @@ def _count_tasks(*axes: Any) -> None:
 def _curve(
     axes: Any, means: Any, deviations: Any, place: int, of: int, **style: Any
 ) -> None:
-    """Against k, moved a little sideways so that equal values stay visible."""
+    """Draw against k, a little sideways, so that equal values stay visible."""
     tasks = np.arange(1, len(means) + 1) + (place - (of - 1) / 2) * min(0.07, 0.7 / of)
     axes.plot(tasks, means, markersize=5, linewidth=1.2, **style)
     if np.nansum(deviations):
@@ -96,7 +95,7 @@ def _curve(
 
 
 def plot_matrix(run: Any) -> Figure:
-    """The accuracy matrix as a heat map.
+    """Draw the accuracy matrix as a heat map.
 
     :param run: an accuracy matrix, a result file's path, or a loaded result. A list of
         these is taken as seeds, and averaged.
@@ -126,7 +125,7 @@ def plot_matrix(run: Any) -> Figure:
 
 
 def plot_tasks(run: Any) -> Figure:
-    """The accuracy on each task as training goes on.
+    """Draw the accuracy on each task as training goes on.
 
     :param run: as for :func:`plot_matrix`. Bars are the standard deviation over seeds.
 
@@ -154,7 +153,7 @@ def plot_tasks(run: Any) -> Figure:
 
 
 def plot_measures(runs: Any, reference: Sequence[float | None] | None = None) -> Figure:
-    """A_k, F_k and, where there is a reference, I_k against k.
+    """Draw A_k, F_k and, where there is a reference, I_k against k.
 
     :param runs: one run as for :func:`plot_matrix`; a list of matrices, which are
         seeds; a list of results, whose seeds are averaged; or a mapping from legend
@@ -192,7 +191,7 @@ def plot_measures(runs: Any, reference: Sequence[float | None] | None = None) ->
 
 
 def plot_plane(runs: Any, reference: Sequence[float | None] | None = None) -> Figure:
-    """Forgetting against intransigence after the last task, with the four quadrants.
+    """Draw forgetting against intransigence after the last task, in four quadrants.
 
     PBT and NBT are positive and negative backward transfer, PFT and NFT forward. A
     point that would hide an earlier one is drawn as an outline around it. The
@@ -259,7 +258,7 @@ def plot_plane(runs: Any, reference: Sequence[float | None] | None = None) -> Fi
 
 
 def plot_capacity(metric: Any) -> Figure:
-    """The penalty's cost for each task, and how far it held each layer back.
+    """Draw the penalty's cost for each task, and how far it held each layer back.
 
     :param metric: what :func:`capacity_metrics` returned, or its one element.
 

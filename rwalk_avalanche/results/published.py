@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from .files import Settings
 
 # (head, method, with exemplars): MNIST's three figures, then CIFAR-100's
 _TABLE = {
@@ -26,8 +25,8 @@ _TABLE = {
 _SETTINGS = {("mnist", 5, "mlp"): (10, 0), ("cifar100", 10, "cnn"): (25, 3)}
 
 
-def published(config: Mapping[str, Any]) -> tuple[float, ...] | None:
-    """The paper's A, F and I as fractions, if it has this row, data and budget."""
+def published(config: Settings) -> tuple[float, ...] | None:
+    """Give the paper's A, F and I as fractions, if it has this row, data and budget."""
     model = config.get("model", "").replace("author-", "")
     setting = _SETTINGS.get((config.get("dataset", ""), config["tasks"], model))
     changed = config.get("validation") or config.get("class_order_seed") is not None

@@ -13,7 +13,7 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from .._atomic import atomic_write
+from .._base.files import atomic_write
 from . import tables
 from .columns import settings_that_vary
 from .files import Result, slug

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from ..core.escaping import csv_text, latex_text, markdown_text
+from .._base.files import csv_text, latex_text, markdown_text
 from .columns import Cell, columns_of, note_on
 from .files import Result
 from .names import full_name, method_name, protocol, table_order

@@ -245,7 +245,7 @@ def refusal(tmp_path, capsys, dataset, flags=""):
             "needs images",
         ),
         ({}, "--device cuda:99", "cannot use --device cuda:99"),
-        ({}, "--method icarl --head multi", "icarl needs --head single"),
+        ({}, "--method icarl --head multi", "icarl needs a single head"),
     ],
 )
 def test_bad_input_gets_one_line_before_training(

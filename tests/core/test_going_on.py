@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from rwalk_avalanche import RWalk
-from rwalk_avalanche.core import earlier_states
+from rwalk_avalanche.regularisers import rollback
 
 
 def steps(model, optimizer, task, count=6):
@@ -150,7 +150,7 @@ def test_load_best_model_at_end_leaves_out_the_later_steps(tmp_path, monkeypatch
     assert gap(with_trainer(tmp_path / "b", 6, **best).score, expected.score) == 0
     with pytest.raises(ValueError, match="step 2 of this task were restored"):
         with_trainer(tmp_path / "b", 6, str(tmp_path / "b/checkpoint-4"), **best)
-    monkeypatch.setattr(earlier_states, "_MOST_BYTES", 0)
+    monkeypatch.setattr(rollback, "_MOST_BYTES", 0)
     with pytest.raises(ValueError, match="optimizer.pt"):
         with_trainer(tmp_path / "c", 6, **best)
     mended = with_trainer(tmp_path / "d", 6, mend=True, **best)
@@ -243,7 +243,7 @@ def with_averaging(keep, count):
             weights = model.state_dict()
             if step == 5:
                 best = keep(model, weights)
-        copies = len(rwalk._regulariser.earlier_states._states)
+        copies = len(rwalk._session.rollback._states)
         model.load_state_dict(best)
     return rwalk.importance, copies
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision.models.mobilenetv2 import InvertedResidual
 
 from rwalk_avalanche import RWalk
-from rwalk_avalanche.core.held_statistics import hold_running_statistics
+from rwalk_avalanche._base.held_statistics import hold_running_statistics
 
 
 def layer_and_batch():

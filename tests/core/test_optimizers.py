@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 from rwalk_avalanche import EWCPlusPlus, RWalk, RWalkPlugin
-from rwalk_avalanche.core.running_statistics import FISHER, RunningStatistics
+from rwalk_avalanche.regularisers.running_statistics import FISHER, RunningStatistics
 
 KNOWN = TensorDataset(*blobs(range(6)))
 
@@ -163,5 +163,5 @@ def test_a_model_that_is_saved_inside_a_task_names_nothing_of_ours():
     copy = pickle.loads(saved).train()
     copy.load_state_dict(copy.state_dict())
     copy(KNOWN.tensors[0])
-    assert b"rwalk_avalanche.core" not in saved and copy[1].running_mean.any()
+    assert b"rwalk_avalanche._base" not in saved and copy[1].running_mean.any()
     assert gap(dict(copy.named_parameters()), before) == 0

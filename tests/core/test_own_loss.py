@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, TensorDataset
 
 from rwalk_avalanche import EWCPlusPlus, RWalk
-from rwalk_avalanche.core import ranks
+from rwalk_avalanche._base import ranks
 
 SIZES = dict(vocab_size=7, hidden_size=8, intermediate_size=8, num_hidden_layers=1)
 

@@ -13,17 +13,17 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from transformers.pytorch_utils import Conv1D
 
 from rwalk_avalanche import EWCPlusPlus
-from rwalk_avalanche.core.data_samples import DataSamples
-from rwalk_avalanche.core.kronecker import estimate as estimation
-from rwalk_avalanche.core.kronecker.blocks import merged
-from rwalk_avalanche.core.kronecker.factors import Factor, OuterSum, summed
-from rwalk_avalanche.core.kronecker.layers import Layer
+from rwalk_avalanche._base.data_samples import DataSamples
+from rwalk_avalanche.curvature import kronecker
+from rwalk_avalanche.curvature.factors import Factor, OuterSum, summed
+from rwalk_avalanche.curvature.layers import Layer
+from rwalk_avalanche.regularisers.penalties.blocks import merged
 
 
 def estimate(model, *tensors, loss=None, count=10**6):
     data = tensors[0] if isinstance(tensors[0], DataLoader) else TensorDataset(*tensors)
     samples = DataSamples(model, data, loss, count, 0)
-    return estimation.kronecker_fisher(samples, seed=0)
+    return kronecker.kronecker_fisher(samples, seed=0)
 
 
 def error(ours, expected):
@@ -92,7 +92,7 @@ def test_one_output_gives_the_partial_traces_exactly():
 
 
 def test_batches_of_a_classifier_give_the_partial_traces_on_average(monkeypatch):
-    monkeypatch.setattr(estimation, "_DRAWS", 600)
+    monkeypatch.setattr(kronecker, "_DRAWS", 600)
     model, tokens = Mixed().double(), torch.randint(6, (6, 3))
     data = TensorDataset(tokens.repeat(400, 1), torch.arange(2400) % 6)
     found, logits = estimate(model, DataLoader(data, 2)), model(tokens)

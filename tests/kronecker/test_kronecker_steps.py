@@ -36,7 +36,7 @@ from rwalk_avalanche import (
     RWalk,
     RWalkPlugin,
 )
-from rwalk_avalanche.core.kronecker import factors
+from rwalk_avalanche.curvature import factors
 
 Plugin = partial(RWalkPlugin, fisher="kronecker")
 PIXELS = torch.randn(24, 2, 4, 4, generator=torch.Generator().manual_seed(0))

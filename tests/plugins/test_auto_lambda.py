@@ -20,7 +20,7 @@ from rwalk_avalanche import (
     TidyCSVLogger,
     save_checkpoint,
 )
-from rwalk_avalanche.core.lambda_search import (
+from rwalk_avalanche.regularisers.lambda_search import (
     Outcome,
     largest_harmless_lambda,
     largest_lambda,

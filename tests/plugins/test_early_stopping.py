@@ -9,7 +9,7 @@ from avalanche.training.plugins import EarlyStoppingPlugin
 from helpers import SGD, benchmark, gap, on, strategy
 
 from rwalk_avalanche import ExemplarReplayPlugin, RWalkPlugin, rwalk_metrics
-from rwalk_avalanche.core import earlier_states
+from rwalk_avalanche.regularisers import rollback
 
 pytestmark = pytest.mark.filterwarnings("ignore:Metric Loss_Stream")
 
@@ -78,7 +78,7 @@ def test_weights_that_come_back_without_a_kept_state_are_refused():
 
 
 def test_the_best_state_outlasts_the_limit_on_copies(monkeypatch):
-    monkeypatch.setattr(earlier_states, "_MOST_BYTES", 0)
+    monkeypatch.setattr(rollback, "_MOST_BYTES", 0)
     saver = on(after_training_epoch=lambda s: s.model.state_dict())
     ours, expected = outcome([stock(), saver], 6)[0], outcome([], 2)[0]
     assert gap(ours.importance, expected.importance) == 0

@@ -21,11 +21,11 @@ from torch.utils.data import TensorDataset
 
 from rwalk_avalanche import (
     EWCPlusPlusPlugin,
-    ExemplarReplayPlugin,
     LossMaskPlugin,
     RWalkPlugin,
 )
-from rwalk_avalanche.core import fisher, vectorised_fisher
+from rwalk_avalanche._base.data_samples import DataSamples
+from rwalk_avalanche.curvature import diagonal
 from rwalk_avalanche.plugins.strategy_samples import samples_of_task
 
 KINDS = pytest.mark.parametrize("kind", ["empirical", "exact"])
@@ -92,14 +92,13 @@ def test_follows_a_custom_forward_and_the_loss_mask(kind):
 
 
 @KINDS
-def test_batch_size_and_memory_limit_do_not_matter(kind, monkeypatch):
+def test_the_batch_size_does_not_matter(kind):
     s = train([], model=convolutional, train_mb_size=1)
     s.experience = benchmark().train_stream[0]
     s.adapted_dataset, results = s.experience.dataset, []
-    for s.eval_mb_size, limit in (1, 2**24), (5, 2**24), (64, 2**24), (64, 1):
-        monkeypatch.setattr(vectorised_fisher, "_MAX_ELEMENTS", limit)
+    for s.eval_mb_size in 1, 5, 64:
         results.append(
-            fisher.diagonal_fisher(samples_of_task(s, 20, 0), exact=kind == "exact")
+            diagonal.diagonal_fisher(samples_of_task(s, 20, 0), exact=kind == "exact")
         )
     assert max(gap(results[0], other) for other in results) < 1e-6
 
@@ -177,15 +176,15 @@ def test_awkward_models_are_right_and_left_as_they_were(kind, name):
 
 
 @KINDS
-@pytest.mark.parametrize("model", [mlp, growing, convolutional, Tied, Heads])
-def test_ordinary_models_take_the_vectorised_route(kind, model, monkeypatch):
-    calls, loop = [], fisher._squares_of_one_sample
-    monkeypatch.setattr(
-        fisher, "_squares_of_one_sample", lambda *a: calls.append(1) or loop(*a)
-    )
-    plugins = [RWalkPlugin(fisher=kind), LossMaskPlugin(), ExemplarReplayPlugin(2)]
-    train(plugins, benchmark().train_stream[:1], model=model)
-    assert not calls
+def test_a_sample_without_a_finite_gradient_is_left_out(kind):
+    model, x, y = mlp(), torch.randn(9, 5), torch.arange(9) % 6
+    x[4] = torch.nan
+
+    def estimate(rows):
+        samples = DataSamples(model, TensorDataset(x[rows], y[rows]), None, 9, seed=0)
+        return diagonal.diagonal_fisher(samples, exact=kind == "exact")
+
+    assert gap(estimate(torch.arange(9)), estimate(torch.arange(9) != 4)) < 1e-6
 
 
 @KINDS

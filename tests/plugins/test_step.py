@@ -28,8 +28,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from rwalk_avalanche import PathIntegralPlugin, RWalkPlugin
-from rwalk_avalanche.core.penalty import DiagonalPenalty
-from rwalk_avalanche.core.running_statistics import FISHER, PATH, RunningStatistics
+from rwalk_avalanche.regularisers.penalties.diagonal import DiagonalPenalty
+from rwalk_avalanche.regularisers.running_statistics import (
+    FISHER,
+    PATH,
+    RunningStatistics,
+)
 
 rwalk = partial(RWalkPlugin, 1.0, 0.9, 4)
 
@@ -282,9 +286,8 @@ def test_a_step_never_reads_a_value_from_an_accelerator():
     for _ in range(2):
         state.set_gradient(grads)
         assert penalty.add_gradient(grads, scale).is_meta
-        state.accept_gradient(scale)
-        state.before_move()
-        state.after_move()
+        state.begin_step(scale)
+        state.end_step()
     state.update_fisher(0.9)
     state.add_riemannian_score(state.window_fisher(), 1e-3, 1)
     assert state.buffers["score"].is_meta

@@ -28,7 +28,7 @@ from rwalk_avalanche import (
     PlaneDistanceSelectionStrategy,
     UniformSelectionStrategy,
 )
-from rwalk_avalanche.plugins.selection import RULES
+from rwalk_avalanche.plugins.replay.selection import RULES
 from rwalk_avalanche.replay import ranking
 
 ALL_RULES = pytest.mark.parametrize("rule", RULES.values())

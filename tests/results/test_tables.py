@@ -51,8 +51,8 @@ def test_markdown_has_units_and_the_settings_that_differ(folder):
 def test_latex_has_a_group_for_each_protocol(folder):
     text = (folder / "report/table.tex").read_text("utf-8")
     assert (
-        r"{}=Other & 0.001 & 1 & \textbf{80.0} & \textbf{85.0} & 20.0 & \textbf{10.0} \\"
-        in text
+        r"{}=Other & 0.001 & 1 & \textbf{80.0} & \textbf{85.0} & 20.0 & "
+        r"\textbf{10.0} \\" in text
     )
     assert text.count(r"\midrule") == 2
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections import Counter, deque
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +18,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset
 
-from ...core.no_trace import own_randomness
+from ..._base.no_trace import own_randomness
+from ..._base.types import Indexable
 
 # What any strategy has of the task or the batch that it saw last.
 _PASSING = {"adapted_dataset", "dataloader", "mbatch", "mb_output", "loss"}
@@ -30,7 +30,7 @@ _NOT_THE_METHODS = (
 
 
 def carried_bytes(strategy: SupervisedTemplate) -> int | None:
-    """The bytes of its tensors and stored samples, without the model and optimizer.
+    """Count the bytes of its tensors and samples, without the model and optimizer.
 
     A stored sample counts as the model gets it, however its buffer keeps it. So two
     methods with one budget of samples have one number. It is None, with a warning, if a
@@ -45,8 +45,10 @@ def carried_bytes(strategy: SupervisedTemplate) -> int | None:
 
 def _count_bytes(strategy: SupervisedTemplate) -> int:
     model = strategy.model
-    seen = {id(own): own for own in (strategy, *model.parameters(), *model.buffers())}
-    waiting = [own for name, own in vars(strategy).items() if name not in _PASSING]
+    seen = {
+        id(held): held for held in (strategy, *model.parameters(), *model.buffers())
+    }
+    waiting = [held for name, held in vars(strategy).items() if name not in _PASSING]
     total, viewed, room = 0, Counter[int](), dict[int, int]()
     while waiting:
         part = waiting.pop()
@@ -81,9 +83,9 @@ def _count_bytes(strategy: SupervisedTemplate) -> int:
     return total + sum(min(viewed[key], room[key]) for key in room)
 
 
-def _bytes_of_samples(dataset: Any) -> int:
-    """Labels that are single numbers are left out, since their type is an accident."""
+def _bytes_of_samples(dataset: Indexable) -> int:
+    """Count a dataset's bytes, without single numbers, whose type is an accident."""
     with own_randomness():
         leaves = (leaf for i in range(len(dataset)) for leaf in tree_leaves(dataset[i]))
-        arrays = (own for own in leaves if isinstance(own, (Tensor, np.ndarray)))
-        return sum(own.nbytes for own in arrays if own.ndim)
+        arrays = (leaf for leaf in leaves if isinstance(leaf, (Tensor, np.ndarray)))
+        return sum(leaf.nbytes for leaf in arrays if leaf.ndim)

@@ -15,6 +15,8 @@ from typing import Any
 import cloudpickle
 import torch
 
+from ..._stored.states import State
+
 # These are libraries even if they are installed as editable.
 _LIBRARIES = "avalanche", "rwalk_avalanche", "torch", "torchvision"
 _INSTALLED = (
@@ -33,7 +35,7 @@ class Shipped:
     :raises ValueError: if it has to go to workers, and cannot.
     """
 
-    def __init__(self, value: Any, to_workers: bool) -> None:
+    def __init__(self, value: object, to_workers: bool) -> None:
         self._value = value
         self._packed = _pack(value) if to_workers else b""
 
@@ -47,7 +49,7 @@ class Shipped:
         torch.set_default_dtype(dtype)
         return value
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         return {"_value": None, "_packed": self._packed}
 
 
@@ -82,7 +84,7 @@ class _Pickler(cloudpickle.Pickler):
         for module in modules.values():
             self.globals_ref[id(vars(module))] = _Call(vars, self._blanks[id(module)])
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if id(value) in self._from_disk:
             return _imported, self._from_disk[id(value)]
         if id(value) in self._blanks:
@@ -101,11 +103,11 @@ def _fill(module: ModuleType, variables: dict[str, Any]) -> None:
     sys.modules[module.__name__] = module
 
 
-def _imported(module: str, name: str) -> Any:
+def _imported(module: str, name: str) -> object:
     return getattr(import_module(module), name)
 
 
-def _pack(value: Any) -> bytes:
+def _pack(value: object) -> bytes:
     loaded = {n: m for n, m in sys.modules.copy().items() if isinstance(m, ModuleType)}
     users = {name: module for name, module in loaded.items() if _is_users(name, module)}
     patches = [*_patches(loaded, {"__main__", *users})]
@@ -153,18 +155,18 @@ def _is_users(name: str, module: ModuleType) -> bool:
 
 
 def _patches(loaded: dict[str, ModuleType], users: set[str]) -> Iterator[Any]:
-    """The owner, name and function wherever a user's stands in a library."""
+    """Find each function of a user's that stands in a library, with its owner."""
     for module_name, module in loaded.items():
         if module_name.partition(".")[0] in _LIBRARIES:
             classes = [
-                own
-                for own in [*vars(module).values()]
-                if issubclass(type(own), type) and own.__module__ == module_name
+                member
+                for member in [*vars(module).values()]
+                if issubclass(type(member), type) and member.__module__ == module_name
             ]
             for owner in module, *classes:
-                for name, own in [*vars(owner).items()]:
+                for name, member in [*vars(owner).items()]:
                     if (
-                        type(own) is FunctionType
-                        and own.__globals__.get("__name__") in users
+                        type(member) is FunctionType
+                        and member.__globals__.get("__name__") in users
                     ):
-                        yield owner, name, own
+                        yield owner, name, member

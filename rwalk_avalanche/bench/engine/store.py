@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ..._atomic import atomic_write
+from ..._base.checks import check_number
+from ..._base.files import atomic_write
 from ..._stored.states import format_header, upgraded
-from ...core.checks import check_number
 from ...results.files import Result, load_result, write_json
 from .plan import Accuracies, Reference, Run
 

@@ -14,7 +14,7 @@ from statistics import fmean
 import torch
 
 from ... import EWCPlusPlusPlugin, PathIntegralPlugin, RWalkPlugin
-from ..._atomic import atomic_write
+from ..._base.files import atomic_write
 from ..._stored.states import Stateful, format_header, upgraded
 from .cost import carried_bytes
 from .plan import Progress, Session, SharedData

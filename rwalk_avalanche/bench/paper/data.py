@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from ..._stored.states import State
 from .image_folders import read_folders
 from .limits import MAX_CLASSES, MAX_VALUES, check_limit
 from .npz_files import KEYS, read_npz
@@ -42,19 +42,19 @@ class Data:
 
     @property
     def is_permuted(self) -> bool:
-        """Whether each task has all classes, under its own order of the pixels."""
+        """Tell whether each task has all classes, in its own order of the pixels."""
         return self.name == "permuted-mnist"
 
     def statistics(self) -> np.ndarray:
-        """Mean and standard deviation of each channel, or feature, in training."""
+        """Compute the training mean and deviation of each channel, or feature."""
         if self.name in _STATISTICS:
             return _STATISTICS[self.name]
         channels = self.x[: self.train_size].swapaxes(0, 1)
         pairs = [(c.mean(dtype=float), c.std(dtype=float) or 1.0) for c in channels]
         return np.array(pairs).T
 
-    def options(self, tasks: int | None, model: str | None) -> dict[str, Any]:
-        """The part of a configuration that depends on the data."""
+    def options(self, tasks: int | None, model: str | None) -> State:
+        """Give the part of a configuration that depends on the data."""
         if tasks is None:
             has_ten = self.name == "cifar100" or self.is_permuted
             tasks = 10 if has_ten else max(2, min(5, self.classes // 2))
@@ -80,7 +80,7 @@ class Data:
 
 
 def load_data(dataset: str, root: Path) -> Data:
-    """A named dataset, kept under ``root``, or the user's own at a path."""
+    """Read a named dataset, kept under ``root``, or the user's own at a path."""
     root, path = root.expanduser(), Path(dataset).expanduser()
     if dataset == "digits":
         return _checked(dataset, _digits())
@@ -134,7 +134,7 @@ def _download(dataset: str, root: Path) -> list[np.ndarray]:
 
 
 def _samples(key: str, x: np.ndarray) -> np.ndarray:
-    """Flat, or with the channels first."""
+    """Check the samples, and give them flat or with the channels first."""
     if x.dtype.kind not in "buif":
         raise ValueError(f"{key} must hold real numbers, not {x.dtype}")
     if not 2 <= x.ndim <= 4 or not x.size:
@@ -148,7 +148,7 @@ def _samples(key: str, x: np.ndarray) -> np.ndarray:
 
 
 def _in_single_precision(train: np.ndarray, test: np.ndarray) -> np.ndarray:
-    """Both in one array. A channel that float32 would round away is moved to zero."""
+    """Join both in one array. Move a channel that float32 would round away to zero."""
     x = np.concatenate([train, test])
     if x.dtype == np.uint8:
         return np.ascontiguousarray(x)
@@ -166,7 +166,7 @@ def _in_single_precision(train: np.ndarray, test: np.ndarray) -> np.ndarray:
 
 
 def _check_scales(train: np.ndarray, test: np.ndarray) -> None:
-    """Warns if, say, only one of the two was divided by 255."""
+    """Warn if, say, only one of the two was divided by 255."""
     train, test = (x[:: max(1, len(x) // 1000)].astype(float) for x in (train, test))
     ratio = test.std() / (train.std() or 1)
     shift = abs(test.mean() - train.mean()) / (train.std() or 1)
@@ -210,7 +210,7 @@ def _labels(key: str, y: np.ndarray, count: int) -> np.ndarray:
 
 
 def _class_numbers(train: np.ndarray, test: np.ndarray) -> np.ndarray:
-    """0 to classes − 1, in the order of the labels."""
+    """Number the classes from 0, in the order of their labels."""
     known = np.unique(train)
     check_limit("the labels name {} classes", len(known), MAX_CLASSES)
     in_train, in_test = set(known.tolist()), set(np.unique(test).tolist())

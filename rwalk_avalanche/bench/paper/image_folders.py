@@ -29,7 +29,7 @@ class _Notes(defaultdict):
 
 
 def read_folders(root: Path) -> list[np.ndarray]:
-    """Images and labels, training then test, from ``train/<class>/`` and ``test/``.
+    """Read images and labels from ``train/<class>/``, and then from ``test/``.
 
     Images are cropped and scaled to the commonest size, at most ``MAX_SIDE`` a side.
     """
@@ -59,7 +59,7 @@ def _visible(folder: Path) -> list[Path]:
 
 
 def _files_under(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Links are followed, unless they lead back to a folder above."""
+    """Walk a folder. Links are followed, unless they lead back to one above."""
     if folder.resolve() not in above:
         for entry in _visible(folder):
             if entry.is_dir():
@@ -102,7 +102,7 @@ def _opened(file: Path) -> Iterator[Image.Image]:
 
 
 def _describe(file: Path, notes: _Notes) -> tuple[tuple[int, int], bool]:
-    """The upright size, and whether the image has colour channels."""
+    """Read the upright size, and whether the image has colour channels."""
     with _opened(file) as image:
         colour = Image.getmodebase(image.mode) != "L"
         if colour and ";16" in str(getattr(image, "tile", "")):
@@ -122,7 +122,7 @@ def _read_images(root: Path, files: list[Path], notes: _Notes) -> np.ndarray:
     mode = "RGB" if any(colours) else "L"
     values = len(files) * math.prod(size) * len(mode)
     check_limit(f"{root} has {{}} values", values, MAX_VALUES)
-    for file in (file for file, own in zip(files, sizes) if own != size):
+    for file in (file for file, upright in zip(files, sizes) if upright != size):
         notes[f"images cropped or scaled to {size[0]}x{size[1]}"].append(file)
 
     def on_ground(colour: str) -> tuple[np.ndarray, list[Path]]:
@@ -141,7 +141,7 @@ def _read_images(root: Path, files: list[Path], notes: _Notes) -> np.ndarray:
 
 
 def _pixels(file: Path, size: tuple[int, int], mode: str, ground: str) -> np.ndarray:
-    """Channels first: uint8, or float32 for an image with more than 8 bits to keep."""
+    """Read an image, channels first: as uint8, or as float32 if it has more bits."""
     with _opened(file) as stored:
         image = ImageOps.exif_transpose(stored)
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):

@@ -66,7 +66,7 @@ def _block(inputs: int, outputs: int) -> list[nn.Module]:
 
 
 def _features(name: str, shape: Sequence[int]) -> tuple[nn.Module, int]:
-    """φ, and the number of its outputs."""
+    """Build φ, and count its outputs."""
     if name.endswith("mlp"):
         hidden = nn.Linear(math.prod(shape), 256), nn.ReLU(), nn.Linear(256, 256)
         return nn.Sequential(nn.Flatten(), *hidden, nn.ReLU()), 256
@@ -82,9 +82,7 @@ def _features(name: str, shape: Sequence[int]) -> tuple[nn.Module, int]:
     if name.startswith("resnet18"):
         trunk = resnet18()
         trunk.conv1 = nn.Conv2d(channels, 64, 7, stride=2, padding=3, bias=False)
-        if (
-            name == "resnet18-cifar"
-        ):  # the usual form for small images, which it keeps whole
+        if name == "resnet18-cifar":  # the usual form for small images
             trunk.conv1 = nn.Conv2d(channels, 64, 3, padding=1, bias=False)
             trunk.maxpool = nn.Identity()
         trunk.fc = nn.Identity()
@@ -97,7 +95,7 @@ def _features(name: str, shape: Sequence[int]) -> tuple[nn.Module, int]:
 
 
 def build_model(name: str, shape: Sequence[int], classes: int) -> Network:
-    """A new network for samples of the given shape."""
+    """Build a new network for samples of the given shape."""
     features, width = _features(name, shape)
     network = Network(features, nn.Linear(width, classes))
     if name.startswith("author-"):

@@ -16,7 +16,7 @@ KEYS = ("x_train", "y_train", "x_test", "y_test")
 
 
 def read_npz(path: Path) -> list[np.ndarray]:
-    """The arrays named in ``KEYS``, in any case. Their size is checked first."""
+    """Read the arrays named in ``KEYS``, in any case, after checking their size."""
     if path.suffix.lower() in (".csv", ".tsv", ".txt", ".xls", ".xlsx"):
         raise ValueError(
             f"{path} is a table (CSV or spreadsheet), which is not read: save its "

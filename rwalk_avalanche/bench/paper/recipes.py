@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from ...core.lambda_search import DEFAULT_LAMBDA
+from ...regularisers.lambda_search import DEFAULT_LAMBDA
 from ...results.files import Settings
 from ..methods import JOINT, METHODS
 from .config import Config

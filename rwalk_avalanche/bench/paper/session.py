@@ -142,12 +142,12 @@ class _CosineRate(SupervisedPlugin):
         super().__init__()
         self.rate = rate
 
-    def before_training_epoch(self, strategy: Strategy, **kwargs: Any) -> None:
+    def before_training_epoch(self, strategy: Strategy, **kwargs: object) -> None:
         for group in strategy.optimizer.param_groups:
             group["lr"] = group["initial_lr"] = self.rate
         self._schedule = CosineAnnealingLR(strategy.optimizer, len(strategy.dataloader))
 
-    def after_update(self, strategy: Strategy, **kwargs: Any) -> None:
+    def after_update(self, strategy: Strategy, **kwargs: object) -> None:
         self._schedule.step()
 
 
@@ -160,7 +160,7 @@ class _StepCounter(SupervisedPlugin):
         super().__init__()
         self.on_step = on_step
 
-    def after_training_iteration(self, strategy: Strategy, **kwargs: Any) -> None:
+    def after_training_iteration(self, strategy: Strategy, **kwargs: object) -> None:
         self.on_step()
 
 

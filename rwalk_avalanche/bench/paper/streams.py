@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from avalanche.benchmarks import benchmark_from_datasets
+from avalanche.benchmarks import CLScenario, benchmark_from_datasets
 from avalanche.benchmarks.utils import DataAttribute, TaskLabels
 from avalanche.benchmarks.utils.classification_dataset import (
     TaskAwareClassificationDataset,
@@ -18,7 +18,7 @@ from .data import Data
 
 
 def held_out(data: Data) -> np.ndarray:
-    """Marks a tenth of each class's training samples, the same ones every time."""
+    """Mark a tenth of each class's training samples, the same ones every time."""
     order = np.random.RandomState(0).permutation(data.train_size)
     held, labels = np.zeros(len(data.y), bool), data.y[order]
     for label in range(data.classes):
@@ -39,8 +39,8 @@ def _classes_of_tasks(data: Data, config: Config) -> list[np.ndarray]:
     return np.array_split(order, config.tasks)
 
 
-def make_benchmark(data: Data, config: Config) -> Any:
-    """The streams ``train``, ``test`` and its twin ``means``, which iCaRL uses."""
+def make_benchmark(data: Data, config: Config) -> CLScenario:
+    """Make the streams ``train`` and ``test``, and its twin ``means`` for iCaRL."""
     shape = (-1, *[1] * (data.x.ndim - 2))
     mean, deviation = (
         row.view(shape) for row in torch.tensor(data.statistics()).float()

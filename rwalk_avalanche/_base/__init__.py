@@ -1,0 +1,1 @@
+"""What all parts use: checks, labels, ranks, parameters, samples and files."""

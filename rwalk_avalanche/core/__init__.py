@@ -1,1 +1,0 @@
-"""The regularisers, in torch alone. Nothing here imports Avalanche."""

@@ -1,0 +1,1 @@
+"""Estimating the Fisher from samples: its diagonal, or its Kronecker factors."""

@@ -1,0 +1,1 @@
+"""An optimizer and augmentations, which no other part needs."""

@@ -1,0 +1,1 @@
+"""The measures as Avalanche metrics, with their references and their logger."""

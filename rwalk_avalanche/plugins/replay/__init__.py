@@ -1,0 +1,1 @@
+"""Exemplars and Gaussians as Avalanche plugins."""

@@ -1,0 +1,1 @@
+"""The three methods, their running statistics, and the life of a task."""

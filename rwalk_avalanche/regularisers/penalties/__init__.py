@@ -1,0 +1,1 @@
+"""Quadratic penalties: their values and gradients, diagonal or Kronecker-factored."""
