@@ -24,7 +24,7 @@ from rwalk_avalanche import (
 )
 from rwalk_avalanche.bench.paper.data import load_data
 
-STEPS, RATE = 50, 1e-4
+STEPS, RATE, HEAD_RATE = 50, 5e-5, 1e-2  # the rates were chosen on validation data
 MEAN, DEVIATION = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
 ROWS = {
     "frozen and solved": lambda: [SolvedHeadPlugin()],
@@ -34,7 +34,7 @@ ROWS = {
     ],
 }
 
-args = parse(__doc__, seeds=["10"], dataset="cifar100")
+args = parse(__doc__, seeds=["20"], dataset="cifar100")
 lines = Lines(args.out / "solved_head.csv", ["row", "split", "seed"], ["accuracy"])
 
 
@@ -71,9 +71,13 @@ def train(row, split, seed):
     model, is_frozen = pretrained(), row.startswith("frozen")
     plugins = [*ROWS[row](), InMemoryPlugin(steps=STEPS)]
     strategy = naive(model, plugins, eval_mb_size=100, train_epochs=int(not is_frozen))
-    strategy.optimizer.param_groups[0]["lr"] = RATE
+    *backbone, weight, bias = model.parameters()
+    groups = {"params": backbone, "lr": RATE}, {"params": [weight, bias]}
+    strategy.optimizer = torch.optim.Adam(groups, HEAD_RATE)
     stream = nc_benchmark(known, test, 10, False, shuffle=False).train_stream
-    strategy.train(stream, reset_optimizer_state=True)
+    for experience in stream:
+        strategy.optimizer.state.clear()
+        strategy.train(experience)
     return [100 * AccuracyMatrix().evaluate(model, [test])[0]]
 
 

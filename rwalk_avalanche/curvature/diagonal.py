@@ -1,9 +1,14 @@
-"""The diagonal of the Fisher, from the gradients of single samples."""
+"""The diagonal of the Fisher, from the gradients of single samples.
+
+A plain loop over the samples defines the result. ``vectorised`` takes its place for the
+operations that it lists.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +18,9 @@ from .._base import ranks
 from .._base.no_trace import own_randomness
 from .._base.parameters import as_real, in_single_or_more, named_modules, tracked
 from .._base.samples import Samples
+from .._base.types import Batch
 from .likelihood import batch_loss, empirical_terms, exact_terms, is_softmax_loss
+from .vectorised import graph_edges, vectorised_squares
 
 
 def diagonal_fisher(samples: Samples, *, exact: bool) -> dict[str, Tensor]:
@@ -33,20 +40,15 @@ def diagonal_fisher(samples: Samples, *, exact: bool) -> dict[str, Tensor]:
     }
     reached: set[str] = set()
     count, copies, is_softmax = 0, 1, True
+    terms = partial(exact_terms if exact else empirical_terms, samples)
     with samples.running() as model, without_cudnn(model), torch.enable_grad():
         if samples.chunks:  # a rank's share may be empty
             copies, is_softmax = examine_loss(samples, samples.chunks[0][0])
-
-        def terms(index: int) -> Tensor:
-            batch = samples.load([index] * copies)
-            return (exact_terms if exact else empirical_terms)(samples, batch)
-
-        for chunk in samples.chunks:
-            for squares, size in _finite_squares(chunk, terms, parameters):
-                for name, square in squares.items():
-                    totals[name].add_(square, alpha=1 / copies if exact else 1)
-                reached.update(squares)
-                count += size
+        for squares, size in _sums_of_squares(samples, parameters, terms, copies):
+            for name, square in squares.items():
+                totals[name].add_(square, alpha=1 / copies if exact else 1)
+            reached.update(squares)
+            count += size
     by_rank = ranks.gather((count, reached))
     count = sum(size for size, _ in by_rank)
     reached.update(*(names for _, names in by_rank))
@@ -113,38 +115,47 @@ def _loss_of_copies(samples: Samples, index: int, copies: int) -> Tensor:
     return batch_loss(samples, samples.predict(batch))
 
 
-def _finite_squares(
-    indices: list[int],
-    terms_of: Callable[[int], Tensor],
+def _sums_of_squares(
+    samples: Samples,
     parameters: Mapping[str, Tensor],
-) -> Iterator[tuple[dict[str, Tensor], int]]:
-    """Give finite sums of squared gradients, each with its number of samples.
+    terms_of: Callable[[Batch], Tensor],
+    copies: int,
+) -> Iterator[tuple[Mapping[str, Tensor], int]]:
+    """Give finite sums of squared gradients, each with its number of samples."""
 
-    The samples are summed together, and one by one only if that sum is not finite.
-    """
-    squares: dict[str, Tensor] = {}
-    for terms in map(terms_of, indices):
-        for term in terms if len(terms) == 1 else terms[terms != 0]:
-            for name, g in gradients_of(term, parameters, retain_graph=True).items():
-                if name in squares:
-                    squares[name].addcmul_(g, g)
-                else:
-                    squares[name] = in_single_or_more(g).square()
-    if torch.as_tensor(sum(square.sum() for square in squares.values())).isfinite():
-        yield squares, len(indices)
-    elif len(indices) > 1:
+    def one_by_one(indices: list[int]) -> Iterator[tuple[Mapping[str, Tensor], int]]:
         for index in indices:
-            yield from _finite_squares([index], terms_of, parameters)
+            terms = terms_of(samples.load([index] * copies))
+            if _is_finite(squares := _squares_of_one_sample(terms, parameters)):
+                yield squares, 1
+
+    can_vectorise = samples.is_stacked and copies == 1
+    for chunk in samples.chunks:
+        if not can_vectorise:
+            yield from one_by_one(chunk)
+            continue
+        for indices, batch in samples.batches(chunk):
+            squares = vectorised_squares(samples.model, parameters, terms_of, batch)
+            can_vectorise = squares is not None
+            if squares is not None and _is_finite(squares):
+                yield squares, len(indices)
+            else:
+                yield from one_by_one(indices)
 
 
-def _has_reentrant_checkpoint(value: Tensor) -> bool:
-    visited, waiting = set(), [value.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in visited:
-            visited.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return any(type(node).__name__ == "CheckpointFunctionBackward" for node in visited)
+def _squares_of_one_sample(
+    terms: Tensor, parameters: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    squares: dict[str, Tensor] = {}
+    for term in terms if len(terms) == 1 else terms[terms != 0]:
+        for name, g in gradients_of(term, parameters, retain_graph=True).items():
+            square = in_single_or_more(g).square()
+            squares[name] = square.add_(squares[name]) if name in squares else square
+    return squares
+
+
+def _is_finite(squares: Mapping[str, Tensor]) -> bool:
+    return bool(torch.as_tensor(sum(s.sum() for s in squares.values())).isfinite())
 
 
 def gradients_of(
@@ -155,7 +166,7 @@ def gradients_of(
         return {}
     weights = list(parameters.values())
     gradients: Sequence[Tensor | None]
-    if _has_reentrant_checkpoint(term):
+    if any(type(n).__name__ == "CheckpointFunctionBackward" for n in graph_edges(term)):
         gradients = _gradients_by_backward(term, weights)
     else:
         gradients = torch.autograd.grad(

@@ -125,9 +125,9 @@ class StepGradient:
             else:
                 statistics.set_gradient(gradients)
         self._holds_part_of_g = self._loss_was_read = True
-        statistics.candidates.update(
-            [name for name, g in zip(self._binding.names, gradients) if g is not None]
-        )
+        if len(statistics.candidates) < len(statistics.buffers.templates):
+            pairs = zip(self._binding.names, gradients)
+            statistics.candidates.update(name for name, g in pairs if g is not None)
         earlier = self.loss_scale
         self.loss_scale = loss_scale if earlier is None else earlier + loss_scale
 

@@ -64,8 +64,8 @@ class Regulariser:
     def terms(self) -> Terms:
         """List each penalty that is in the loss, with its weight."""
         terms = [(protection, 1.0) for protection in self.protections]
-        if self.statistics.tasks and self.strength:
-            terms.insert(0, (self.task_penalty, self.strength))
+        if self.statistics.tasks and (strength := self.strength):
+            terms.insert(0, (self.task_penalty, strength))
         return terms
 
     def bind(self, model: nn.Module) -> dict[str, nn.Parameter]:

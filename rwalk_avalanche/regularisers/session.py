@@ -210,8 +210,9 @@ class TaskSession:
         if self.rollback.has_gone_back:  # the gradient is of weights that are gone
             return
         regulariser.statistics.begin_step(gradient.loss_scale, binding.maximised)
-        is_stiff = regulariser.protections or regulariser.method.curvature.is_stiff
-        if is_stiff and isinstance(optimizer, PLAIN_DESCENT):
+        if not isinstance(optimizer, PLAIN_DESCENT):
+            return
+        if regulariser.protections or regulariser.method.curvature.is_stiff:
             with torch.no_grad():
                 if self._step_limit is None or self._step_limit.terms != gradient.terms:
                     self._step_limit = StepLimit(gradient.terms, binding)

@@ -21,11 +21,12 @@ from torch.utils.data import TensorDataset
 
 from rwalk_avalanche import (
     EWCPlusPlusPlugin,
+    ExemplarReplayPlugin,
     LossMaskPlugin,
     RWalkPlugin,
 )
 from rwalk_avalanche._base.data_samples import DataSamples
-from rwalk_avalanche.curvature import diagonal
+from rwalk_avalanche.curvature import diagonal, vectorised
 from rwalk_avalanche.plugins.strategy_samples import samples_of_task
 
 KINDS = pytest.mark.parametrize("kind", ["empirical", "exact"])
@@ -92,15 +93,28 @@ def test_follows_a_custom_forward_and_the_loss_mask(kind):
 
 
 @KINDS
-def test_the_batch_size_does_not_matter(kind):
+def test_batch_size_and_memory_limit_do_not_matter(kind, monkeypatch):
     s = train([], model=convolutional, train_mb_size=1)
     s.experience = benchmark().train_stream[0]
     s.adapted_dataset, results = s.experience.dataset, []
-    for s.eval_mb_size in 1, 5, 64:
+    for s.eval_mb_size, limit in (1, 2**24), (5, 2**24), (64, 2**24), (64, 1):
+        monkeypatch.setattr(vectorised, "_MAX_ELEMENTS", limit)
         results.append(
             diagonal.diagonal_fisher(samples_of_task(s, 20, 0), exact=kind == "exact")
         )
     assert max(gap(results[0], other) for other in results) < 1e-6
+
+
+@KINDS
+@pytest.mark.parametrize("model", [mlp, growing, convolutional, Tied, Heads])
+def test_ordinary_models_take_the_vectorised_route(kind, model, monkeypatch):
+    calls, loop = [], diagonal._squares_of_one_sample
+    monkeypatch.setattr(
+        diagonal, "_squares_of_one_sample", lambda *a: calls.append(1) or loop(*a)
+    )
+    plugins = [RWalkPlugin(fisher=kind), LossMaskPlugin(), ExemplarReplayPlugin(2)]
+    train(plugins, benchmark().train_stream[:1], model=model)
+    assert not calls
 
 
 @KINDS
