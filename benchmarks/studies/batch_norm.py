@@ -31,7 +31,9 @@ args = parse(__doc__, VALIDATION_SEEDS)
 
 
 def train(model, stream, rwalk, is_held, others=(), metrics=()):
-    held = [name for name, own in model.named_modules() if isinstance(own, BATCH_NORMS)]
+    held = [
+        name for name, item in model.named_modules() if isinstance(item, BATCH_NORMS)
+    ]
     strategy = naive(model, [rwalk, *others, InMemoryPlugin(steps=STEPS)], metrics)
     for experience in stream:
         strategy.train(experience, reset_optimizer_state=True)
@@ -48,7 +50,7 @@ def permuted_tasks(rwalk, is_held, seed):
     known, test = tensors(args, validation=True)
     stream, tests = zip(*permuted([part[:10_000] for part in known], test, 5, seed))
     train(model, stream, rwalk, is_held)
-    return fmean(accuracy(model.eval(), *own) for own in tests)
+    return fmean(accuracy(model.eval(), *item) for item in tests)
 
 
 def split_tasks(rwalk, is_held, head, *others):

@@ -40,18 +40,18 @@ def run(args, options):
     example = SimpleNamespace(**runpy.run_path(str(EXAMPLE)))
     tokenizer = AutoTokenizer.from_pretrained(example.MODEL)
     model = AutoModelForCausalLM.from_pretrained(example.MODEL)
-    root, own = args.data_root.expanduser(), args.work / "own_text.pt"
+    root, cached = args.data_root.expanduser(), args.work / "own_text.pt"
 
     def clinc(split, count):
         text = example.sentences(root / "clinc150/data_full.json", split)
         return example.blocks(tokenizer, text, count)
 
     set_seed(0)
-    if not own.exists():
-        torch.save(example.own_text(model, 128), own)
+    if not cached.exists():
+        torch.save(example.own_text(model, 128), cached)
     if options is not None:
         set_seed(0)
-        model, samples = example.with_lora(model), torch.load(own, weights_only=True)
+        model, samples = example.with_lora(model), torch.load(cached, weights_only=True)
         example.fine_tune(model, clinc("train", 320), samples, **options)
     line = {"peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9}
     for split, (of_clinc, of_wiki) in SPLITS.items():

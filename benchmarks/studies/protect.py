@@ -39,7 +39,7 @@ def study(split, seed, choices):
                 **{"split": split, "seed": seed, "strength": name},
                 "old_before": accuracy(pretrained, *test),
                 "old_after": accuracy(model, *test),
-                "new_tasks": fmean(accuracy(model, *own) for own in tests),
+                "new_tasks": fmean(accuracy(model, *test_set) for test_set in tests),
             }
         )
 

@@ -54,8 +54,10 @@ def own_text(model, count):
     options = {"do_sample": True, "top_k": 0, "pad_token_id": model.config.eos_token_id}
     lengths = {"min_length": LENGTH, "max_length": LENGTH}
     rows = (
-        model.generate(own, attention_mask=torch.ones_like(own), **options, **lengths)
-        for own in start.split(32)
+        model.generate(
+            tokens, attention_mask=torch.ones_like(tokens), **options, **lengths
+        )
+        for tokens in start.split(32)
     )
     return as_samples(torch.cat([*rows]))
 
@@ -71,7 +73,7 @@ def loss(model, data):
     """In nats a token."""
     batches = DataLoader(data, BATCH)
     total = sum(
-        model(**{key: own.to(model.device) for key, own in batch.items()}).loss
+        model(**{key: tokens.to(model.device) for key, tokens in batch.items()}).loss
         * len(batch["labels"])
         for batch in batches
     )
@@ -79,7 +81,7 @@ def loss(model, data):
 
 
 def fine_tune(
-    model, new, own, *, fisher="kronecker", replayed=64, rate=1e-3, **protect
+    model, new, tokens, *, fisher="kronecker", replayed=64, rate=1e-3, **protect
 ):
     """One epoch on the new text.
 
@@ -87,12 +89,12 @@ def fine_tune(
     :param replayed: how many of the model's own samples join the new ones.
     """
     memory = ExemplarMemory(replayed, repeats=1)
-    memory.add(model, own)
+    memory.add(model, tokens)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer, task = torch.optim.Adam(trained, rate), nullcontext()
     if fisher is not None:
         ewc = EWCPlusPlus(model, fisher=fisher, fisher_samples=16)
-        ewc.protect(DataLoader(own, BATCH), **protect)
+        ewc.protect(DataLoader(tokens, BATCH), **protect)
         task = ewc.task(optimizer, DataLoader(new, BATCH))
     with tempfile.TemporaryDirectory() as folder, task:
         arguments = TrainingArguments(
@@ -124,10 +126,10 @@ def main():
     new = blocks(tokenizer, sentences(args.clinc150, "train"), 320)
     held_out = blocks(tokenizer, sentences(args.clinc150, "test"), 32)
 
-    own, model = own_text(model, 128), with_lora(model)
+    tokens, model = own_text(model, 128), with_lora(model)
     scores = AccuracyMatrix(loss, lower_is_better=True)
     scores.evaluate(model, [english])  # what the model knew counts as task 1
-    fine_tune(model, new, own)
+    fine_tune(model, new, tokens)
     print(
         "Loss on English and on the new text:",
         scores.evaluate(model, [english, held_out]),

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from .._base import ranks
 from .._base.labels import class_labels
 from .._base.outputs import OutputForm
 from .._base.parameters import (
@@ -109,3 +110,23 @@ def features_and_labels(
     if (given.gather(1, chosen)[:, 0] < given.amax(1)).any():
         raise _refusal("the model does not predict by its largest output")
     return in_single_or_more(features), labels
+
+
+def features_then_and_now(
+    samples: Samples, head: nn.Linear, earlier: Mapping[str, Tensor]
+) -> Iterator[tuple[Tensor | None, Tensor, Tensor]]:
+    """Give this rank's batches: features then, features now, and labels.
+
+    :param earlier: the values that the backbone had then, of those that have changed.
+        If there are none, the features then are None.
+    """
+    tensors = backbone_tensors(samples.model, head)
+    with samples.running():
+        for chunk in ranks.own_share(samples.chunks):
+            for _, batch in samples.batches(chunk):
+                now, labels = features_and_labels(samples, batch, head)
+                then = None
+                if earlier:
+                    with with_values(tensors, earlier):
+                        then, _ = features_and_labels(samples, batch, head)
+                yield then, now, labels

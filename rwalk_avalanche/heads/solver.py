@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,12 @@ from .._base.parameters import find_layer, mark_as_solved, unwrap
 from .._base.samples import Samples
 from .._stored.pickles import Attributes, VersionedPickle
 from .._stored.states import State, format_header, upgraded
-from .backbone import backbone_tensors, features_and_labels, head_name, with_values
+from .backbone import (
+    backbone_tensors,
+    features_and_labels,
+    features_then_and_now,
+    head_name,
+)
 from .statistics import ClassStatistics, FeatureSums
 
 _HIDDEN = -1e4  # the bias of an output that is not to win. Half precision can hold it.
@@ -114,36 +119,23 @@ class HeadSolver:
             if _fits(old, tensors.get(name)) and not old.equal(tensors[name].cpu())
         }
 
-        def batches(source: Samples) -> Iterator[tuple[Tensor | None, Tensor, Tensor]]:
-            with source.running():
-                for chunk in ranks.own_share(source.chunks):
-                    for _, batch in source.batches(chunk):
-                        after, labels = features_and_labels(source, batch, head)
-                        before = None
-                        if earlier:
-                            with with_values(tensors, earlier):
-                                before, _ = features_and_labels(source, batch, head)
-                        _check_width(head, int(labels.max()))
-                        yield before, after, labels
-
         with samples.running():
             origin = _typical_features(samples, head)
         sums = FeatureSums(origin, head.out_features, has_drift=bool(earlier))
-        exact = torch.autocast(origin.device.type, enabled=False)
-        for before, after, labels in batches(samples):
-            with exact:
-                sums.add(before, after, labels)
-        with exact:
-            statistics = sums.statistics()
-        for source in exemplars if earlier else ():
-            for before, after, _ in batches(source):
-                with exact:
-                    sums.add(before, after, None)
-        with exact:
-            if self.statistics:
-                old = _on_device_of(origin, self.statistics)
-                old = old.carried(sums.drift()) if earlier else old
-                statistics = old.joined(statistics)
+        for before, after, labels in features_then_and_now(samples, head, earlier):
+            _check_width(head, int(labels.max()))
+            sums.add(before, after, labels)
+        statistics = sums.statistics()
+        if self.statistics:
+            old = self.statistics.to(origin)
+            if earlier:
+                for source in exemplars:
+                    for before, after, _ in features_then_and_now(
+                        source, head, earlier
+                    ):
+                        sums.add(before, after, None)
+                old = old.carried(sums.drift())
+            statistics = old.joined(statistics)
         self.statistics, self.classes = statistics, None
         head.bias.fill_(_HIDDEN)
         self._write(head, statistics)
@@ -212,7 +204,7 @@ class SolverHolder(VersionedPickle):
 
 def _typical_features(samples: Samples, head: nn.Linear) -> Tensor:
     """Get the first sample's features, as the first rank has them."""
-    pair = samples.load(samples.chunks[0][:1] * 2)
+    pair = samples.load([samples.chunks[0][0]] * 2)
     features = features_and_labels(samples, pair, head)[0][0]
     return ranks.gather(features.cpu())[0].to(features)
 
@@ -231,8 +223,3 @@ def _fits(old: Tensor | None, new: Tensor | None) -> bool:
 
 def _copy(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True)
-
-
-def _on_device_of(like: Tensor, statistics: ClassStatistics) -> ClassStatistics:
-    counts, means, covariance = statistics
-    return ClassStatistics(counts.to(like.device), means.to(like), covariance.to(like))

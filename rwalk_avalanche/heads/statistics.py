@@ -10,13 +10,17 @@ rows b are h after it::
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import wraps
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from .._base import ranks
+
+Function = TypeVar("Function", bound=Callable[..., object])
 
 # The ridges that the drift's fit chooses among, as shares of a's mean variance.
 _RIDGES = torch.logspace(-6, 3, 28, dtype=torch.float64, device="cpu")
@@ -27,6 +31,17 @@ _LEAST_SPREAD = 1e-3
 def _in_double(tensor: Tensor) -> Tensor:
     """Copy it for a solver. Of the accelerators, only CUDA's all have doubles."""
     return tensor.double() if tensor.is_cuda else tensor.cpu().double()
+
+
+def _without_autocast(method: Function) -> Function:
+    """Keep a method's products in full precision, inside a user's autocast too."""
+
+    @wraps(method)
+    def exact(holder: ClassStatistics | FeatureSums, *arguments: object) -> object:
+        with torch.autocast(holder.counts.device.type, enabled=False):
+            return method(holder, *arguments)
+
+    return cast(Function, exact)
 
 
 class Drift(NamedTuple):
@@ -48,11 +63,18 @@ class ClassStatistics(NamedTuple):
     means: Tensor  # μ
     covariance: Tensor  # Σ, within classes, as a mean over all samples
 
+    def to(self, like: Tensor) -> ClassStatistics:
+        """Move the statistics to the device and type of some features."""
+        counts = self.counts.to(like.device)
+        return ClassStatistics(counts, self.means.to(like), self.covariance.to(like))
+
+    @_without_autocast
     def carried(self, drift: Drift) -> ClassStatistics:
         """Move the statistics along with the features."""
         covariance = drift.matrix.T @ self.covariance @ drift.matrix + drift.residual
         return ClassStatistics(self.counts, drift(self.means), covariance)
 
+    @_without_autocast
     def joined(self, new: ClassStatistics) -> ClassStatistics:
         """Compute the statistics of both sets of samples. ``new`` may be longer."""
         added_rows = len(new.counts) - len(self.counts)
@@ -93,11 +115,12 @@ class FeatureSums:
     def __init__(self, origin: Tensor, classes: int, has_drift: bool) -> None:
         self._origin = origin
         width = len(origin)
-        self._counts = origin.new_zeros(classes, dtype=torch.long)
+        self.counts = origin.new_zeros(classes, dtype=torch.long)
         self._class_sums = origin.new_zeros(classes, width)
         # Of the columns 1, a and b − a, side by side, with each other.
         self._products = origin.new_zeros(2 * [1 + width * (1 + has_drift)])
 
+    @_without_autocast
     def add(self, before: Tensor | None, after: Tensor, labels: Tensor | None) -> None:
         """Add a batch. Without labels, it counts for the drift alone."""
         b = after - self._origin
@@ -105,7 +128,7 @@ class FeatureSums:
         rows = F.pad(torch.cat(columns, 1), (1, 0), value=1)
         self._products.addmm_(rows.T, rows)
         if labels is not None:
-            self._counts.index_add_(0, labels, torch.ones_like(labels))
+            self.counts.index_add_(0, labels, torch.ones_like(labels))
             self._class_sums.index_add_(0, labels, b)
 
     def _over_ranks(self, *tensors: Tensor) -> list[Tensor]:
@@ -113,15 +136,17 @@ class FeatureSums:
         ranks.sum_in_place(totals)
         return totals
 
+    @_without_autocast
     def statistics(self) -> ClassStatistics:
         """Compute those of b. Call it while all batches so far have had labels."""
-        totals = self._over_ranks(self._counts, self._class_sums, self._products)
+        totals = self._over_ranks(self.counts, self._class_sums, self._products)
         (counts, sums, products), width = totals, len(self._origin)
         squares = products[1:, 1:].unflatten(0, (-1, width)).unflatten(2, (-1, width))
         means = sums / counts.clamp(min=1)[:, None]
         scatter = squares.sum((0, 2)) - sums.T @ means  # since b = a + (b − a)
         return ClassStatistics(counts, means + self._origin, scatter / counts.sum())
 
+    @_without_autocast
     def drift(self) -> Drift:
         """Fit the map, with the ridge that generalised cross-validation prefers."""
         (products,), width = self._over_ranks(self._products), len(self._origin)

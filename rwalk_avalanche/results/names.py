@@ -85,6 +85,7 @@ def revision_of(config: Settings) -> int | None:
     """Count the corrections that have changed the numbers of a row of the runner."""
     method, is_single = config["method"], config["head"] == "single"
     replays = bool(config.get("exemplars") or config.get("gaussians"))
+    is_split = config["dataset"] != "permuted-mnist"
     in_0_3_0 = [
         method == "builtin" and is_single,  # the loss of its extra pass
         method in ("icarl", "icarl-hb1", "er-ace"),  # classes still to come
@@ -96,8 +97,9 @@ def revision_of(config: Settings) -> int | None:
     in_0_4_0 = [
         config.get("fisher") == "kronecker",
         method == "er-ace",  # its cosine head
-        method == "lwf" and not (is_single and replays),  # a softmax for each head
-        method == "builtin" and is_single and not replays,  # the task's own loss
+        # A softmax for each task's classes, where they have classes of their own:
+        is_split and method == "lwf" and not (is_single and replays),
+        is_split and method == "builtin" and is_single and not replays,
     ]
     return any(in_0_3_0) + 2 * any(in_0_4_0) or None
 

@@ -1,4 +1,3 @@
-import csv
 import json
 import multiprocessing
 import os
@@ -12,9 +11,15 @@ import pytest
 import torch
 from avalanche.training import Naive
 from avalanche.training.plugins import RWalkPlugin
-from sample_files import FIXTURES
+from sample_files import FIXTURES, rows
 
-from rwalk_avalanche import average_accuracy, forgetting, load_result, load_results
+from rwalk_avalanche import (
+    average_accuracy,
+    forgetting,
+    load_result,
+    load_results,
+    save_result,
+)
 from rwalk_avalanche.bench.cli import main
 from rwalk_avalanche.bench.engine import training
 from rwalk_avalanche.bench.paper import recipes, session
@@ -73,22 +78,29 @@ def test_default_run_learns_and_writes_one_full_file(tmp_path, capsys):
     )
 
 
-def test_the_papers_grid_shares_trainings_and_references(tmp_path, trainings):
+def test_the_default_grid_has_the_papers_rows_and_shares_trainings(tmp_path, trainings):
     assert bench(f"compare --recipe paper {QUICK}", tmp_path) == 0
     found = results(tmp_path).values()
     as_mnist = ({**r["config"], "dataset": "mnist", "tasks": 5} for r in found)
     assert len(found) == 16 and len({published(c) for c in as_mnist} - {None}) == 13
     once = ["vanilla", "ewc", "pi", "rwalk", "builtin", "joint"]
     assert sorted(trainings) == sorted([*once, *once, "icarl"])
-    for result in found:
-        assert (
-            result["intransigence"]
-            == result["reference"][-1] - result["accuracy"][-1][-1]
-        )
     assert len({json.dumps(result["accuracy"]) for result in found}) > 12
+
+
+def test_a_files_intransigence_is_its_reference_less_its_last_accuracy(tmp_path):
+    bench(f"run {QUICK}", tmp_path)
+    (result,) = results(tmp_path).values()
+    expected = result["reference"][-1] - result["accuracy"][-1][-1]
+    assert result["intransigence"] == expected
+
+
+def test_a_repeated_command_trains_nothing_and_changes_no_file(tmp_path, trainings):
+    bench(f"run {QUICK}", tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.glob("*.json")}
-    assert bench(f"compare --recipe paper {QUICK}", tmp_path) == 0
-    assert len(trainings) == 13 and before == {p: p.read_bytes() for p in before}
+    assert bench(f"run {QUICK}", tmp_path) == 0
+    assert trainings == ["rwalk", "joint"]
+    assert before == {path: path.read_bytes() for path in before}
 
 
 def test_one_seed_gives_one_result_however_it_is_run(tmp_path):
@@ -163,35 +175,65 @@ def test_a_bad_result_file_is_named_and_kept(
     assert path.read_text() == bad
 
 
-def test_report(tmp_path):
-    bench(f"run {QUICK} --seeds 0 1 2", tmp_path)
-    found = list(results(tmp_path).values())
-    for number, result in enumerate([*found, found[0]]):  # one is a copy
+@pytest.fixture(scope="module")
+def reported(tmp_path_factory):
+    """Three seeds and a copy of one, saved as Windows would, with an awkward name."""
+    trained, folder = tmp_path_factory.mktemp("runs"), tmp_path_factory.mktemp("saved")
+    bench(f"run {QUICK} --seeds 0 1 2", trained)
+    found = list(results(trained).values())
+    for number, result in enumerate([*found, found[0]]):
         result["config"]["dataset"] = "=a|b_<i>&"
         text = json.dumps(result, indent=2).replace("\n", "\r\n")
-        (tmp_path / "own").mkdir(exist_ok=True)
-        (tmp_path / f"own/{number}.json").write_text(text, encoding="utf-8-sig")
-    assert main(["report", str(tmp_path / "own")]) == 0
-    out, values = tmp_path / "own/report", [r["average_accuracy"] for r in found]
+        (folder / f"{number}.json").write_text(text, encoding="utf-8-sig")
+    assert main(["report", str(folder)]) == 0
+    return folder / "report", [result["average_accuracy"] for result in found]
+
+
+def test_a_report_averages_the_seeds_and_counts_a_copy_once(reported):
+    out, values = reported
     cell = f"{100 * fmean(values):.1f} ± {100 * stdev(values):.1f}"
-    markdown, latex = ((out / f"table.{e}").read_text("utf-8") for e in ("md", "tex"))
-    assert f"| 3 | {cell} |" in markdown and r"=a\|b\_\<i\>\&" in markdown
-    assert cell.replace("±", r"$\pm$") in latex and r"=a\textbar{}b\_" in latex
-    (row,) = csv.DictReader((out / "table.csv").read_text("utf-8").splitlines())
-    assert row["dataset"] == "'=a|b_<i>&" and row["seeds"] == "3"
+    assert f"| 3 | {cell} |" in (out / "table.md").read_text("utf-8")
+    assert cell.replace("±", r"$\pm$") in (out / "table.tex").read_text("utf-8")
+    (row,) = rows(out / "table.csv")
     assert float(row["average_accuracy_std"]) == pytest.approx(stdev(values), rel=1e-5)
-    assert len((out / "runs.csv").read_text("utf-8").splitlines()) == 4
-    kinds = {path.name.split("-")[0] for path in out.glob("*/*.png")}
-    assert kinds == {"measures", "plane"}
-    assert len(list(out.glob("*/*.pdf"))) == 2
-    old, own = (
-        next(out.glob("*/*.png")).with_name("matrix-9-gone.png"),
-        out / "1-a/mine.png",
-    )
-    own.parent.mkdir()
-    old.touch(), own.touch()
-    assert main(["report", str(tmp_path / "own")]) == 0
-    assert own.exists() and not old.exists()
+    assert len(rows(out / "runs.csv")) == 3
+
+
+@pytest.mark.parametrize(
+    "file, escaped",
+    [
+        ("table.md", r"=a\|b\_\<i\>\&"),
+        ("table.tex", r"=a\textbar{}b\_"),
+        ("table.csv", "'=a|b_<i>&"),
+    ],
+)
+def test_a_report_keeps_a_users_text_as_text(reported, file, escaped):
+    out, _ = reported
+    assert escaped in (out / file).read_text("utf-8")
+
+
+def test_a_report_draws_only_the_figures_that_compare_methods(reported):
+    out, _ = reported
+    assert sorted(path.name for path in out.glob("*/*")) == [
+        f"{figure}-multi.{kind}"
+        for figure in ("measures", "plane")
+        for kind in ("pdf", "png")
+    ]
+
+
+def test_a_new_report_removes_old_figures_and_no_other_file(tmp_path):
+    save_result(tmp_path, "Mine", [[0.9]])
+    folder = tmp_path / "report/1-a"
+    folder.mkdir(parents=True)
+    (folder / "matrix-9-gone.png").touch()
+    (folder / "mine.png").touch()
+    assert main(["report", str(tmp_path)]) == 0
+    assert [path.name for path in folder.iterdir()] == ["mine.png"]
+
+
+def test_an_unknown_column_is_refused_before_any_training(tmp_path, trainings, capsys):
+    assert bench(f"run {QUICK} --columns acuracy", tmp_path) == 1
+    assert "no column 'acuracy'" in capsys.readouterr().err and not trainings
 
 
 def test_rows_that_differ_are_not_averaged_and_say_how(tmp_path, capsys):

@@ -20,8 +20,8 @@ def client():
     options = dict(host="127.0.0.1", dashboard_address=None, threads_per_worker=2)
     with dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}):
         get_mp_context().set_forkserver_preload(["distributed", "avalanche"])
-        with LocalCluster(n_workers=2, **options) as cluster, Client(cluster) as own:
-            yield own
+        with LocalCluster(n_workers=2, **options) as cluster, Client(cluster) as opened:
+            yield opened
 
 
 def contents(results):
@@ -59,7 +59,9 @@ def test_the_runner_gives_the_same_files_and_sends_its_data_once(client, tmp_pat
     assert not (tmp_path / "far/checkpoints").exists()
     logs = client.run(lambda dask_worker: list(dask_worker.state.log)).values()
     arrivals = [Counter(e[0] for e in log if e[1] == "put-in-memory") for log in logs]
-    sent = [(key, n) for own in arrivals for key, n in own.items() if "data-" in key]
+    sent = [
+        (key, n) for worker in arrivals for key, n in worker.items() if "data-" in key
+    ]
     assert len({key for key, _ in sent}) == 1 and {n for _, n in sent} == {1}
 
 

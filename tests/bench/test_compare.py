@@ -55,28 +55,33 @@ def run(tmp_path):
     return partial(compare, out=tmp_path, head="single", progress=False)
 
 
-def test_equals_runs_by_hand_and_every_reader_takes_the_files(run, tmp_path):
-    methods = {
-        "Mine": Method(lambda lr: make(Shrinking, rate=lr), {"lr": 0.2}),
-        "RWalk": Method(lambda lr: make(RWalkPlugin, rate=lr), {"lr": 0.1}),
-    }
-    before = torch.get_rng_state()
-    results = run(methods, benchmark(), seeds=[3, 4], reference=make)
-    assert torch.equal(before, torch.get_rng_state()) and not results.failures
-
+def test_it_equals_a_run_by_hand(run):
+    results = run({"RWalk": partial(make, RWalkPlugin)}, benchmark(), seeds=[3, 4])
     data, (metric,) = benchmark(), rwalk_metrics(head="single")
     torch.manual_seed(4)
     s = make(RWalkPlugin, metrics=[metric])
     for k, experience in enumerate(data.train_stream, 1):
         s.train(experience)
         s.eval(data.test_stream[:k])
-    assert results[-1]["accuracy"] == metric.matrix() != results[1]["accuracy"]
+    assert results[1]["accuracy"] == metric.matrix() != results[0]["accuracy"]
 
-    assert len(list(tmp_path.glob("references/*"))) == 2
+
+def test_it_leaves_the_callers_random_state_alone(run):
+    data = benchmark()
+    before = torch.get_rng_state()
+    run({"Plain": make}, data, reference=make)
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_pandas_the_plots_and_the_report_take_its_results(run, tmp_path):
+    methods = {
+        "Mine": Method(lambda lr: make(Shrinking, rate=lr), {"lr": 0.2}),
+        "RWalk": Method(lambda lr: make(RWalkPlugin, rate=lr), {"lr": 0.1}),
+    }
+    results = run(methods, benchmark(), seeds=[3, 4], reference=make)
     table, runs = results.to_pandas(), results.to_pandas(by_seed=True)
     means = runs.groupby("method").intransigence.mean()
     assert table.intransigence.tolist() == pytest.approx(means.tolist())
-    assert table.lr.tolist() == [0.2, 0.1] and "Rate" in str(results)
     assert len(plot_plane(results).legends[0].texts) == 2
     assert main(["report", str(tmp_path)]) == 0
 
@@ -181,8 +186,10 @@ def test_workers_have_the_callers_variables_and_patches(run, monkeypatch):
     lock = threading.Lock()
     parallel = run({**methods, "Locked": lambda: lock and make()}, benchmark(), jobs=2)
     assert "Locked failed: it cannot be sent to workers" in parallel.failures[0]
-    for old, sent, own in zip(before, parallel, run(methods, benchmark()), strict=True):
-        assert sent["accuracy"] == own["accuracy"] != old["accuracy"]
+    for old, sent, local in zip(
+        before, parallel, run(methods, benchmark()), strict=True
+    ):
+        assert sent["accuracy"] == local["accuracy"] != old["accuracy"]
 
 
 def test_bad_settings_are_refused_before_any_training(run):

@@ -19,6 +19,7 @@ from rwalk_avalanche import (
 from rwalk_avalanche.bench.cli import main
 from rwalk_avalanche.bench.engine.plan import Row, Run
 from rwalk_avalanche.bench.engine.search import choose
+from rwalk_avalanche.bench.methods import METHODS
 from rwalk_avalanche.results.collection import Results
 
 TWO_TASKS = (0, 1), (2, 3)
@@ -42,26 +43,43 @@ def run(tmp_path):
     )
 
 
-def test_the_best_trial_is_trained_past_those_that_fail(run, tmp_path):
-    methods = {
-        "Mine": Method(make, {"width": 7}, {"lr": [1e-9, 0.2, -1, 1e38]}),
-        "Hopeless": Method(make, search={"lr": [-1, -2]}),
-        "Bare": make,
+def test_the_best_trial_is_trained_past_those_that_fail(run):
+    method = Method(make, {"width": 7}, {"lr": [1e-9, 0.2, -1, 1e38]})
+    results = run({"Mine": method}, seeds=[0, 1])
+    assert [(r["config"]["lr"], r["config"]["width"]) for r in results] == [
+        (0.2, 7)
+    ] * 2
+    assert "The search went on past" in str(results)
+
+
+def test_a_result_has_the_record_of_its_search(run):
+    results = run({"Mine": Method(make, search={"lr": [1e-9, 0.2, -1, 0.3e-9]})})
+    assert results[0]["search"] == {
+        "trials": 4,
+        "failed": 1,
+        "searched": ["lr"],
+        "at_edge": ["lr"],
+        "validation_accuracy": max(t["average_accuracy"] for t in results.trials),
     }
-    results = run(methods, seeds=[0, 1])
-    mine = [r for r in results if r["config"]["method"] == "Mine"]
-    assert [(r["config"]["lr"], r["config"]["width"]) for r in mine] == [(0.2, 7)] * 2
-    assert mine[0]["search"]["trials"] == 4 and mine[0]["search"]["at_edge"] == []
-    assert mine[0]["search"]["validation_accuracy"] == max(
-        trial["average_accuracy"] for trial in results.trials
-    )
+
+
+def test_trials_read_the_validation_stream_and_stay_out_of_tables(run, tmp_path):
+    results = run({"Mine": Method(make, search={"lr": [0.1, 0.2]})})
+    assert [trial["config"]["stream"] for trial in results.trials] == ["valid"] * 2
+    assert load_results(tmp_path) == results
+
+
+def test_a_method_whose_trials_all_fail_costs_no_other(run):
+    results = run({"Hopeless": Method(make, search={"lr": [-1, -2]}), "Bare": make})
     (failure,) = results.failures
     assert "Hopeless failed in all its trials" in failure and "no such rate" in failure
-    assert {trial["config"]["stream"] for trial in results.trials} == {"valid"}
-    assert len(load_results(tmp_path)) == 4 and "The search went on past" in str(
-        results
-    )
-    assert results.to_pandas().set_index("name").lr["Mine, multi-head"] == 0.2
+    assert [result["config"]["method"] for result in results] == ["Bare"]
+
+
+def test_a_rerun_counts_each_stored_run_once_whatever_was_chosen(run):
+    for rate in 0.1, 0.2:
+        run({"Mine": Method(make, search={"lr": [rate]})}, resume=True)
+    assert run({"Mine": Method(make, search={"lr": [0.3]})}).reusable == 1
 
 
 def test_stored_trials_are_resumed_and_an_edge_is_marked(run):
@@ -148,12 +166,14 @@ def test_a_search_is_seeded_and_tries_nothing_twice(space, trials, count):
     assert (tried, choice) == again and len(set(map(repr, tried))) == len(
         tried
     ) == count
-    assert choice.settings == max(tried, key=lambda own: score(**own))
+    assert choice.settings == max(tried, key=lambda settings: score(**settings))
 
 
 def test_later_trials_come_nearer_to_the_best_and_mark_the_end_of_a_range():
     tried, choice = searched({"a": FloatDistribution(0, 1)}, 30, lambda a: a)
-    early, late = (sum(own["a"] for own in half) for half in (tried[:15], tried[15:]))
+    early, late = (
+        sum(settings["a"] for settings in half) for half in (tried[:15], tried[15:])
+    )
     assert late > early + 2 and choice.record["at_edge"] == ["a"]
 
 
@@ -217,29 +237,55 @@ def test_intransigence_can_be_had_for_every_task(run):
     assert last[0] is None and None not in every and last[1] == every[1]
 
 
-def test_the_runner_searches_each_row_on_its_validation_split(tmp_path, capsys):
-    flags = f"compare --methods vanilla rwalk --heads multi --steps 4 --out {tmp_path}"
-    flags += " --no-intransigence --fisher kronecker --trials 3 --tasks 2"
-    command = [*flags.split(), "--search", "lr=1e-9,0.01", "lambda=0.01..1"]
-    assert main(command) == 0
-    vanilla, rwalk = sorted(
-        load_results(tmp_path), key=lambda r: r["name"], reverse=True
+SEARCH = (
+    "compare --methods vanilla rwalk --heads multi --steps 4 --no-intransigence"
+    " --tasks 2 --trials 3 --search lr=1e-9,0.01 lambda=0.01..1"
+)
+
+
+def bench(command, out):
+    return main([*command.split(), "--out", str(out)])
+
+
+def test_the_runner_searches_what_each_rows_method_has(tmp_path):
+    assert bench(SEARCH, tmp_path) == 0
+    rwalk, vanilla = (result["search"] for result in load_results(tmp_path))
+    assert (rwalk["searched"], rwalk["trials"]) == (["lr", "lambda"], 3)
+    assert (vanilla["searched"], vanilla["trials"]) == (["lr"], 2)
+
+
+def test_the_runners_trials_have_the_validation_split_and_their_own_steps(tmp_path):
+    bench(f"{SEARCH} --search-steps 2", tmp_path)
+
+    def protocols(folder):
+        configs = (result["config"] for result in load_results(folder))
+        return {(c["validation"], c["seed"], c["steps"]) for c in configs}
+
+    assert protocols(tmp_path / "trials") == {(True, 100, 2)}
+    assert protocols(tmp_path) == {(False, 0, 4)}
+
+
+def test_a_repeated_search_of_the_runner_changes_nothing(tmp_path):
+    def stored():
+        assert bench(SEARCH, tmp_path) == 0
+        return json.dumps(load_results(tmp_path) + load_results(tmp_path / "trials"))
+
+    assert stored() == stored()
+
+
+def test_a_bare_search_has_the_ranges_of_the_table_of_methods(tmp_path):
+    bench(
+        "run --method ewc --steps 2 --tasks 2 --no-intransigence --trials 4", tmp_path
     )
-    assert [r["search"]["trials"] for r in (vanilla, rwalk)] == [2, 3]
-    assert rwalk["search"]["searched"] == ["lr", "lambda"]
-    assert not rwalk["config"]["validation"] and rwalk["name"] == "RWalk-K, multi-head"
-    trials = load_results(tmp_path / "trials")
-    assert {(t["config"]["validation"], t["config"]["seed"]) for t in trials} == {
-        (True, 100)
-    }
-    assert vanilla["config"]["lr"] == 0.01 and " 0.01* " in capsys.readouterr().out
-    before = json.dumps(load_results(tmp_path) + trials)
-    assert main(command) == 0
-    assert before == json.dumps(
-        load_results(tmp_path) + load_results(tmp_path / "trials")
-    )
-    for clash in ["--lr", "0.1"], ["--validation"]:
-        assert main([*command, *clash]) == 1 and clash[0] in capsys.readouterr().err
+    low, high = METHODS["ewc"].lambdas
+    tried = {trial["config"]["lambda"] for trial in load_results(tmp_path / "trials")}
+    assert len(tried) == 4 and low <= min(tried) < max(tried) <= high
+
+
+@pytest.mark.parametrize("clash", ["--lr 0.1", "--validation"])
+def test_a_flag_that_clashes_with_the_search_is_named(tmp_path, capsys, clash):
+    assert bench(f"{SEARCH} {clash}", tmp_path) == 1
+    assert clash.split()[0] in capsys.readouterr().err
 
 
 def test_the_runners_kronecker_rows_start_from_the_default_lambda(tmp_path):

@@ -82,7 +82,9 @@ def assert_steps_have_the_dense_gradient(holder, between=lambda: None):
                 parameter.grad = torch.zeros_like(parameter)
             optimizer.step()
             weights = [holder.ewc_lambda, *[1] * len(states)]
-            value = sum(w * dense.value(own, model) for w, own in zip(weights, states))
+            value = sum(
+                w * dense.value(part, model) for w, part in zip(weights, states)
+            )
             expected = torch.autograd.grad(value, trained, materialize_grads=True)
             torch.testing.assert_close([p.grad for p in trained], list(expected))
             for ours in holder.penalty(), holder.penalty(model):
@@ -175,7 +177,7 @@ def test_rwalk_adds_its_score_to_the_fisher():
     for plugin in ours, diagonal:
         train([plugin], benchmark().train_stream[:1])
     assert gap(ours.score, diagonal.score) < 1e-4
-    largest = max(own.max() for own in ours.score.values())
+    largest = max(part.max() for part in ours.score.values())
     weight = {"0": 0.1, "2": 10}  # the hidden layer, and the head
     expected = {
         n: ours.fisher[n] + weight[n[0]] * s / largest for n, s in ours.score.items()
@@ -355,7 +357,7 @@ def test_mixed_precision_and_a_loss_scale_change_little():
                     optimizer.zero_grad()
                     scaler.scale(F.cross_entropy(rwalk.model(x), y)).backward()
                     scaler.step(optimizer), scaler.update()
-        assert {own.dtype for own in rwalk.importance.values()} == {torch.float32}
+        assert {part.dtype for part in rwalk.importance.values()} == {torch.float32}
         return rwalk
 
     assert gap(run(1, False), run(1024, False)) < 1e-5
@@ -374,7 +376,7 @@ def test_sgd_reaches_the_penalised_minimum_however_stiff_it_is(frozen, rank):
     goal = [p.detach() + 1 for p in trained]
 
     def loss():
-        return sum((p - own).square().sum() for p, own in zip(trained, goal))
+        return sum((p - part).square().sum() for p, part in zip(trained, goal))
 
     states, data = ewc.state_dict()["penalties"], TensorDataset(x, torch.arange(40) % 5)
     with ewc.task(optimizer := SGD(trained, lr=0.3, momentum=0.9), data):
@@ -382,8 +384,8 @@ def test_sgd_reaches_the_penalised_minimum_however_stiff_it_is(frozen, rank):
             optimizer.zero_grad()
             loss().backward()
             optimizer.step()
-    total = loss() + sum(dense.value(own, model) for own in states)
-    assert max(own.abs().max() for own in torch.autograd.grad(total, trained)) < 1e-3
+    total = loss() + sum(dense.value(part, model) for part in states)
+    assert max(part.abs().max() for part in torch.autograd.grad(total, trained)) < 1e-3
 
 
 @pytest.mark.filterwarnings("error:training diverged", "ignore:fan_in_fan_out")
@@ -408,7 +410,7 @@ def test_the_state_stops_growing_and_is_smaller_than_the_diagonal_one():
                 steps=1,
             )
             leaves = tree_leaves(rwalk.state_dict())
-            yield sum(own.nbytes for own in leaves if isinstance(own, torch.Tensor))
+            yield sum(part.nbytes for part in leaves if isinstance(part, torch.Tensor))
 
     assert len(ours := set(sizes("kronecker"))) == 1
     assert ours.pop() < next(sizes("online"))

@@ -23,7 +23,7 @@ from rwalk_avalanche import AccuracyMatrix
 
 GROUPS = (0, 1), (2, 3), (4, 5)
 TESTS = [TensorDataset(*blobs(group, seed=1000 + i)) for i, group in enumerate(GROUPS)]
-WHOLE = [torch.cat(own) for own in zip(*(data.tensors for data in TESTS))]
+WHOLE = [torch.cat(separate) for separate in zip(*(data.tensors for data in TESTS))]
 
 
 @pytest.mark.parametrize("head", [None, "single", "multi"])
@@ -32,11 +32,11 @@ def test_all_ways_to_evaluate_agree_with_a_count_by_hand(head):
     shared = benchmark_of(shared=[dataset(*WHOLE)]).streams["shared"]
     (metric,), expected = rw.rwalk_metrics(head=head), []
     s = strategy(model=noisy, metrics=[metric])
-    own, split = AccuracyMatrix(head=head), AccuracyMatrix(head=head)
+    separate, split = AccuracyMatrix(head=head), AccuracyMatrix(head=head)
     for k, experience in enumerate(data.train_stream, 1):
         s.train(experience)
         s.eval(data.test_stream), s.eval(shared)
-        own.evaluate(
+        separate.evaluate(
             s.model.train(), [DataLoader(t, 5, drop_last=True) for t in TESTS[:k]]
         )
         split.evaluate(s.model, TensorDataset(*WHOLE), classes=GROUPS[:k])
@@ -50,7 +50,7 @@ def test_all_ways_to_evaluate_agree_with_a_count_by_hand(head):
             }[head]
             right = s.model.eval()(x)[:, low:high].argmax(1) + low == y
             expected[-1].append(int(right.sum()) / len(y))
-    assert own.matrix() == split.matrix() == expected
+    assert separate.matrix() == split.matrix() == expected
     assert metric.matrix() == metric.matrix("shared") == expected
 
 
@@ -81,28 +81,32 @@ def test_a_score_where_lower_is_better_has_positive_measures_for_worse():
         AccuracyMatrix().load_state_dict(scores.state_dict())
 
 
-def test_a_score_keeps_its_meaning_in_files_tables_and_plots(tmp_path):
-    path = rw.save_result(tmp_path, "Mine", scored())
-    plain = rw.save_result(tmp_path, "Other", [[0.5], [0.5, 0.5], [0.5, 0.5, 0.5]])
-    assert [json.loads(p.read_text())["format_version"] for p in (path, plain)] == [
-        2,
-        1,
-    ]
+def test_only_a_file_with_a_score_has_the_second_format(tmp_path):
+    paths = [rw.save_result(tmp_path, "Mine", matrix) for matrix in (scored(), [[0.5]])]
+    assert [json.loads(path.read_text())["format_version"] for path in paths] == [2, 1]
+
+
+def test_a_table_shows_a_score_as_it_is_and_in_its_direction(tmp_path):
+    rw.save_result(tmp_path, "Mine", scored())
     results = rw.load_results(tmp_path)
-    assert [run["forgetting"] for run in results] == [2.5, 0]
     assert "perplexity (lower is better)" in str(results) and " 15.67 " in str(results)
-    assert results.to_pandas().set_index("name").intransigence["Mine"] == 2
-    for source in scored(), scored().matrix(), path:
-        assert rw.plot_plane(source).axes[0].lines[0].get_xydata().tolist() == [
-            [2.5, 2]
-        ]
-        assert (
-            rw.plot_measures(source).axes[0].get_ylabel() == "Average perplexity $A_k$"
-        )
-    assert rw.plot_matrix(scored()).axes[0].texts[0].get_text() == "30"
-    assert rw.plot_tasks(scored()).axes[0].get_ylabel() == "perplexity"
+    (row,) = results.to_pandas().itertuples()
+    assert (row.forgetting, row.intransigence) == (2.5, 2)
+
+
+def test_plots_show_a_score_from_the_matrix_its_rows_or_its_file(tmp_path):
+    for source in scored(), scored().matrix(), rw.save_result(tmp_path, "A", scored()):
+        point = rw.plot_plane(source).axes[0].lines[0].get_xydata()
+        assert point.tolist() == [[2.5, 2]]
+        label = rw.plot_measures(source).axes[0].get_ylabel()
+        assert label == "Average perplexity $A_k$"
+        assert rw.plot_matrix(source).axes[0].texts[0].get_text() == "30"
+        assert rw.plot_tasks(source).axes[0].get_ylabel() == "perplexity"
+
+
+def test_a_score_cannot_share_an_axis_with_accuracies():
     with pytest.raises(ValueError, match="different scores"):
-        rw.plot_measures([path, plain])
+        rw.plot_measures({"Mine": scored(), "Other": [[0.5]]})
 
 
 def test_accuracies_print_in_percent_and_bring_their_head(tmp_path):

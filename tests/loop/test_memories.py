@@ -51,8 +51,8 @@ def test_it_picks_what_the_plugin_picks(rule, budget):
 
     def add(s):
         torch.set_rng_state(states[-1])
-        memory.add(s.model, own := next(data))
-        assert rows(replayed(memory, own)) == rows(plugin.storage_policy.buffer)
+        memory.add(s.model, item := next(data))
+        assert rows(replayed(memory, item)) == rows(plugin.storage_policy.buffer)
 
     note = on(after_training_epoch=lambda s: states.append(torch.get_rng_state()))
     train(
@@ -113,7 +113,7 @@ def test_samples_without_a_class_are_kept_evenly_for_each_task(sample):
         memory.add(mlp(), data[start : start + 20])
     loaded = ExemplarMemory(max_size=6, repeats=1)
     loaded.load_state_dict(through_file(memory.state_dict()))
-    places = [[*map(repr, data)].index(repr(own)) for own in replayed(loaded, data)]
+    places = [[*map(repr, data)].index(repr(item)) for item in replayed(loaded, data)]
     assert [place // 20 for place in places] == [0, 0, 1, 1, 2, 2]
     assert loaded.adjust(logits := torch.ones(2, 3, 4)) is logits
 
@@ -144,10 +144,10 @@ def test_a_saved_memory_goes_on_as_the_original(kind):
     memory.add(model, first)
     loaded.load_state_dict(through_file(memory.state_dict()))
     found = []
-    for own in memory, loaded, pickle.loads(pickle.dumps(memory)):
+    for item in memory, loaded, pickle.loads(pickle.dumps(memory)):
         torch.manual_seed(0)
-        own.add(model, second)
-        found.append(rows(replayed(own, first)))
+        item.add(model, second)
+        found.append(rows(replayed(item, first)))
     assert found[0] == found[1] == found[2] != []
 
 

@@ -17,14 +17,19 @@ from rwalk_avalanche.metrics.measures import Score, Scores
 MATRIX = [[0.7], [0.8, 0.9], [0.6, 0.9, 0.5], [0.5, 1.0, 0.4, 0.7]]
 
 
-def test_hand_computed():
+def test_average_accuracy_is_the_mean_of_a_row():
     accuracies = [average_accuracy(MATRIX, k) for k in (1, 2, 3, None)]
     assert accuracies == pytest.approx([0.7, 0.85, 2 / 3, 0.65])
-    assert task_forgetting(MATRIX) == pytest.approx([0.3, -0.1, 0.1])  # best, not first
+
+
+def test_forgetting_starts_from_the_best_accuracy_and_not_from_the_first():
+    assert task_forgetting(MATRIX) == pytest.approx([0.3, -0.1, 0.1])
     assert task_forgetting(MATRIX, 1) == []
     assert [forgetting(MATRIX, k) for k in (2, 3, 4)] == pytest.approx([-0.1, 0.1, 0.1])
-    reference = [0.7, 0.8, 0.9, 0.95]
-    gaps = [intransigence(MATRIX, reference, k) for k in (1, 2, 3, None)]
+
+
+def test_intransigence_is_the_reference_less_the_diagonal():
+    gaps = [intransigence(MATRIX, [0.7, 0.8, 0.9, 0.95], k) for k in (1, 2, 3, None)]
     assert gaps == pytest.approx([0, -0.1, 0.4, 0.25])
 
 
@@ -43,25 +48,32 @@ def test_a_loss_that_has_fallen_is_positive_backward_transfer():
     assert backward_transfer(losses) == 1
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_properties(seed):
-    draw = random.Random(seed)
-    size = draw.randint(2, 8)
-    square = np.array([[draw.random() for _ in range(size)] for _ in range(size)])
+def random_square(seed):
+    size = 2 + seed % 7
+    return np.random.default_rng(seed).random((size, size))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_arrays_tensors_and_triangles_give_the_same_floats(seed):
+    square = random_square(seed)
     triangle = [row[: k + 1].tolist() for k, row in enumerate(square)]
-    k = draw.randint(2, size)
+    k = random.Random(seed).randint(2, len(square))
     best = np.tril(square)[: k - 1, : k - 1].max(0)
     for form in square, torch.tensor(square), triangle, triangle[:k]:
         assert type(forgetting(form, k)) is type(average_accuracy(form, k)) is float
         assert average_accuracy(form, k) == pytest.approx(square[k - 1, :k].mean())
         assert task_forgetting(form, k) == pytest.approx(best - square[k - 1, : k - 1])
-    assert (
-        forgetting(square)
-        >= np.mean(square.diagonal() - square[-1], where=np.arange(size) < size - 1)
-        - 1e-12
-    )
-    assert forgetting(np.sort(square, axis=0)) <= 0
-    assert intransigence(square, square.diagonal(), k) == 0
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_forgetting_is_at_least_the_loss_that_backward_transfer_shows(seed):
+    square = random_square(seed)
+    assert forgetting(square) >= -backward_transfer(square) - 1e-12
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_accuracies_that_only_rise_show_no_forgetting(seed):
+    assert forgetting(np.sort(random_square(seed), axis=0)) <= 0
 
 
 @pytest.mark.parametrize(

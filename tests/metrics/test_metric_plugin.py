@@ -91,7 +91,7 @@ def test_values_however_the_stream_is_evaluated(evaluate, options):
         dict(eval_every=5, peval_mode="iteration"),
     ],
 )
-def test_periodic_evaluation(one_call, periodic):
+def test_periodic_evaluation_fills_the_same_matrix(one_call, periodic):
     data = benchmark()
     s, metric, truth = watched(data, **periodic)
     for part in [data.train_stream] if one_call else data.train_stream:

@@ -48,9 +48,9 @@ def test_multi_head_references_train_on_each_tasks_own_logits():
     spy = on(before_backward=lambda s: losses.append((s.loss, s.mb_output, s.mb_y)))
     reference_accuracies(lambda: make([spy]), benchmark(), head="multi", last_only=True)
     loss, logits, y = losses[0]
-    own = logits.view(-1, 3, 2)[range(len(y)), y // 2]
+    of_task = logits.view(-1, 3, 2)[range(len(y)), y // 2]
     assert loss.item() == pytest.approx(
-        torch.nn.functional.cross_entropy(own, y % 2).item()
+        torch.nn.functional.cross_entropy(of_task, y % 2).item()
     )
 
 

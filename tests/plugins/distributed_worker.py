@@ -66,8 +66,8 @@ def kronecker():
     torch.manual_seed(0)
     x = torch.randn(12, 5)
     ewc = EWCPlusPlus(mlp(head=torch.nn.Linear(7, 1)), fisher="kronecker")
-    own = x[DistributedHelper.rank :: DistributedHelper.world_size]
-    ewc.protect(TensorDataset(own, own[:, :1]), torch.nn.functional.mse_loss)
+    share = x[DistributedHelper.rank :: DistributedHelper.world_size]
+    ewc.protect(TensorDataset(share, share[:, :1]), torch.nn.functional.mse_loss)
     ewc.model[0].weight.data += 1
     plugin, data = RWalkPlugin(fisher="kronecker"), benchmark(tasks=[0, 1, 2])
     plugins = [plugin, ExemplarReplayPlugin(2)]
@@ -90,8 +90,8 @@ def plain_parts():
 
 def shards(experience):
     """This rank's sample from each half of each batch of four."""
-    own = range(DistributedHelper.rank, len(experience.dataset), 2)
-    return DataLoader(experience.dataset.subset(own))
+    share = range(DistributedHelper.rank, len(experience.dataset), 2)
+    return DataLoader(experience.dataset.subset(share))
 
 
 class Accumulating(Naive):

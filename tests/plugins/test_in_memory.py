@@ -150,7 +150,7 @@ def test_known_sources_and_transforms_are_read_by_the_batch(tmp_path, monkeypatc
         assert reader.is_sliced and reader.targets() == [y for _, y, *_ in data]
 
 
-def test_permuted_pixels():
+def test_permuted_pixels_are_read_by_the_batch():
     order = PixelsPermutation(torch.randperm(5))
     assert outcomes_agree(lambda: images(order, tensors()))
     assert BatchReader([images(order, tensors()).train_stream[0].dataset]).is_sliced
@@ -179,8 +179,8 @@ def test_a_random_transform_is_called_as_the_loader_would_call_it(source):
     assert outcomes_agree(lambda: images(rarely_flipped, source()))
 
     def with_own_generator():
-        own = random.Random(0)
-        return images(lambda x: -x if own.random() < 0.05 else x, source())
+        generator = random.Random(0)
+        return images(lambda x: -x if generator.random() < 0.05 else x, source())
 
     assert outcomes_agree(with_own_generator)
 

@@ -24,8 +24,8 @@ assert_close = partial(torch.testing.assert_close, rtol=2e-6, atol=1e-7)
 
 
 def parts():
-    own = plugins()
-    return {**own, **metrics(own["rwalk"])}
+    made = plugins()
+    return {**made, **metrics(made["rwalk"])}
 
 
 @pytest.mark.parametrize("name", STORED["states"])

@@ -159,7 +159,7 @@ def test_memory_is_eight_buffers_however_many_tasks():
     plugin = RWalkPlugin()
     s = train([plugin], benchmark([(0, 1)] * 30, each=2).train_stream)
     holders = plugin._regulariser.statistics, *plugin._regulariser.penalties
-    views = [field for own in holders for field in own.buffers.views.values()]
+    views = [field for holder in holders for field in holder.buffers.views.values()]
     storages = {
         v.untyped_storage().data_ptr(): v.untyped_storage().nbytes()
         for field in views

@@ -98,10 +98,13 @@ def test_the_rules_pick_what_this_packages_pick(proposal, rule):
     name, s = f"{rule}SelectionStrategy", train(model=noisy)
     arguments = [] if rule == "Entropy" else ["4"]
     orders = []
-    for own in getattr(proposal("selection"), name)(*arguments), getattr(rw, name)():
+    for selector in (
+        getattr(proposal("selection"), name)(*arguments),
+        getattr(rw, name)(),
+    ):
         torch.manual_seed(1)
         orders.append(
-            list(own.make_sorted_indices(s, benchmark().train_stream[0].dataset))
+            list(selector.make_sorted_indices(s, benchmark().train_stream[0].dataset))
         )
     assert orders[0] == orders[1] != sorted(orders[0])
 

@@ -67,7 +67,7 @@ class FiveOfEach(Naive):
 
     def make_train_dataloader(self, **kwargs):
         data = self.adapted_dataset
-        indices = [own[0] for own in data.targets.val_to_idx.values()] * 5
+        indices = [part[0] for part in data.targets.val_to_idx.values()] * 5
         loader = DataLoader(data, 4, sampler=indices)
         self.dataloader = list(loader) if self.listed else loader
 
@@ -121,9 +121,9 @@ def test_another_plugins_loss_on_a_multi_task_model_has_its_samples_heads():
     def call(s):
         if s.clock.train_exp_counter == 1:
             logits = s.model(x, tasks)
-            own = torch.stack([logits[0, :2], logits[1, 2:4]])
+            part = torch.stack([logits[0, :2], logits[1, 2:4]])
             torch.testing.assert_close(
-                s._criterion(logits, y), F.cross_entropy(own, y % 2)
+                s._criterion(logits, y), F.cross_entropy(part, y % 2)
             )
             with pytest.raises(ValueError, match="their heads are unknown"):
                 s._criterion(logits[:1], y[:1])
@@ -220,4 +220,6 @@ def test_what_gaussians_cannot_join_is_named():
 
 def test_automatic_lambda_with_replay_starts_at_the_default():
     train([rwalk := RWalkPlugin("auto"), ReplayPlugin(8)])
-    assert rwalk.lambdas[0] == 0 and all(0.1 <= own < 100 for own in rwalk.lambdas[1:])
+    assert rwalk.lambdas[0] == 0 and all(
+        0.1 <= part < 100 for part in rwalk.lambdas[1:]
+    )

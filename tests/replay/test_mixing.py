@@ -107,10 +107,10 @@ def test_options_of_the_criterion_hold_under_a_mask_and_weights(reduction, smoot
     for logits, y, _, loss in last_experience(plugins, criterion=criterion):
         total = 0
         for row, label in zip(logits, y):
-            own = slice(label // 2 * 2, label // 2 * 2 + 2)
+            of_task = slice(label // 2 * 2, label // 2 * 2 + 2)
             options = dict(reduction="sum", label_smoothing=smoothing)
             alone = F.cross_entropy(
-                row[None, own], label[None] % 2, weight[own], **options
+                row[None, of_task], label[None] % 2, weight[of_task], **options
             )
             total += alone * [7, 5, 7, 5, 1, 1][label]  # samples, over those left
         expected = total / (weight[y].sum() if reduction == "mean" else 1)

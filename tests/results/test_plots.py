@@ -77,29 +77,26 @@ def test_a_list_of_matrices_is_seeds_with_error_bars():
     assert (high - low) / 2 == pytest.approx(np.std([0.85, 0.65], ddof=1))
 
 
-def test_a_method_keeps_its_colour_and_equal_points_stay_visible():
-    def drawn(*names):
-        figure = plot_plane(dict.fromkeys(names, MATRIX), [None, None, 0.9])
-        return figure, dict(zip(names, figure.axes[0].lines))
+def plane_of_equal_runs(*names):
+    return plot_plane(dict.fromkeys(names, MATRIX), [None, None, 0.9])
 
-    figure, lines = drawn("Mine, one head", "RWalk, one head", "RWalk-S, one head")
-    mine, plain, stored = lines.values()
-    assert plain.get_color() == drawn("RWalk")[1]["RWalk"].get_color()
-    assert (
-        np.argsort(stored.get_color()).tolist()
-        == np.argsort(plain.get_color()).tolist()
-    )
-    assert (
-        mine.get_color() != plain.get_color()
-        and plain.get_marker() != stored.get_marker()
-    )
-    assert len({line.get_markersize() for line in lines.values()}) == 3
-    assert stored.get_markerfacecolor() == "none"
-    assert [text.get_text() for text in figure.legends[0].texts] == [
-        "Mine",
-        "RWalk",
-        "RWalk-S",
-    ]
+
+def test_a_method_keeps_its_colour_and_its_variants_get_shades_of_it():
+    lines = plane_of_equal_runs("Mine", "RWalk", "RWalk-S").axes[0].lines[:3]
+    mine, plain, variant = (line.get_color() for line in lines)
+    assert mine != plain == plane_of_equal_runs("RWalk").axes[0].lines[0].get_color()
+    assert np.argsort(variant).tolist() == np.argsort(plain).tolist()
+
+
+def test_equal_points_stay_visible():
+    lines = plane_of_equal_runs("A", "B", "C").axes[0].lines[:3]
+    assert len({line.get_markersize() for line in lines}) == 3
+    assert [line.get_markerfacecolor() for line in lines[1:]] == ["none", "none"]
+
+
+def test_a_legend_leaves_out_what_all_names_share():
+    (legend,) = plane_of_equal_runs("Mine, one head", "RWalk, one head").legends
+    assert [text.get_text() for text in legend.texts] == ["Mine", "RWalk"]
 
 
 def test_a_large_legend_fits_beside_the_axes():

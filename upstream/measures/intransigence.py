@@ -60,7 +60,9 @@ class ForgettingAndIntransigence(PluginMetric):
             [self._rows[row].get(number) for row in range(j, k)]
             for j, number in enumerate(self._trained[:-1], 1)
         ]
-        if earlier and not any(None in own for own in (now[:-1], *earlier)):
+        if earlier and not any(
+            None in accuracies for accuracies in (now[:-1], *earlier)
+        ):
             falls = (max(past) - last for past, last in zip(earlier, now))
             found["AverageForgetting"] = fmean(falls)
         joint = self.reference[k - 1] if k <= len(self.reference) else None

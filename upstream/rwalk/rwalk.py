@@ -19,7 +19,7 @@ def _value(store: dict[str, ParamData], name: str, like: torch.Tensor) -> torch.
 
 def _largest(store: dict[str, ParamData]) -> float:
     """The maximum over the whole model, or 1 in place of 0, to divide by."""
-    values = (float(own.data.max()) for own in store.values() if own.data.numel())
+    values = (float(entry.data.max()) for entry in store.values() if entry.data.numel())
     return max(values, default=0.0) or 1.0
 
 
@@ -156,7 +156,7 @@ class RWalkPlugin(SupervisedPlugin):
 
     def _end_window(self, strategy):
         """Eq. 6 and 7. A parameter that the experience has not used keeps its F."""
-        self._used.update(n for n, own in self._squares.items() if own.data.any())
+        self._used.update(n for n, entry in self._squares.items() if entry.data.any())
         for name, param in strategy.model.named_parameters():
             if name not in self._used or not self._window_steps:
                 continue
@@ -179,8 +179,8 @@ class RWalkPlugin(SupervisedPlugin):
         self._end_window(strategy)
         if self._scores_have_another_scale:
             factor = _largest(self._scores) / _largest(self.exp_scores)
-            for own in self.exp_scores.values():
-                own.data = own.data.clamp(min=0) * factor
+            for entry in self.exp_scores.values():
+                entry.data = entry.data.clamp(min=0) * factor
             self._scores_have_another_scale = False
 
         params = dict(strategy.model.named_parameters())

@@ -38,12 +38,12 @@ class RWalkTest(unittest.TestCase):
         strategy = make_strategy(plugin, train_mb_size=16)
         strategy.train(stream[0])
         g = {name: p.grad for name, p in strategy.model.named_parameters()}
-        fisher = {name: 0.9 * own**2 for name, own in g.items()}
+        fisher = {name: 0.9 * entry**2 for name, entry in g.items()}
         score = {
-            name: 0.1 * own**2 / (fisher[name] * (0.1 * own) ** 2 / 2 + 1e-3)
-            for name, own in g.items()
+            name: 0.1 * entry**2 / (fisher[name] * (0.1 * entry) ** 2 / 2 + 1e-3)
+            for name, entry in g.items()
         }
-        most = [max(own.max() for own in part.values()) for part in (fisher, score)]
+        most = [max(entry.max() for entry in part.values()) for part in (fisher, score)]
         for name in g:
             expected = fisher[name] / most[0] + score[name] / most[1]
             torch.testing.assert_close(plugin.exp_penalties[name].data, expected)
@@ -58,8 +58,8 @@ class RWalkTest(unittest.TestCase):
             param.grad = torch.zeros_like(param)
         strategy.loss = torch.zeros(())
         plugin.after_backward(strategy)
-        omega = {name: own.data for name, own in plugin.exp_penalties.items()}
-        total = sum(own.sum() for own in omega.values())
+        omega = {name: entry.data for name, entry in plugin.exp_penalties.items()}
+        total = sum(entry.sum() for entry in omega.values())
         torch.testing.assert_close(strategy.loss, 3 * 0.25 * total)
         for name, param in params.items():
             torch.testing.assert_close(param.grad, 3 * omega[name])
@@ -105,10 +105,12 @@ class RWalkTest(unittest.TestCase):
         plugin.__setstate__(state)
         strategy.loss = torch.zeros(())
         plugin.after_backward(strategy)
-        total = sum(own.square().sum() for own in weights(strategy).values())
+        total = sum(entry.square().sum() for entry in weights(strategy).values())
         torch.testing.assert_close(strategy.loss, 2 * total)
         strategy.train(stream[0])
-        scores = torch.cat([own.data.flatten() for own in plugin.exp_scores.values()])
+        scores = torch.cat(
+            [entry.data.flatten() for entry in plugin.exp_scores.values()]
+        )
         self.assertLess(scores.min(), 0.6 * scores.max())  # the new task counts
 
 

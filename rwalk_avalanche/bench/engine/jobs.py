@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 from .plan import Progress
 from .workers import Workers, one_line
 
-_BAR = "{l_bar}{bar}| {n:.0f}/{total:.0f} tasks [{elapsed}<{remaining}]"
+_BAR = "{l_bar}{bar}| {n:.1f}/{total:.0f} tasks [{elapsed}<{remaining}]"
 _SECONDS_BETWEEN_TRIES = 0.2  # of a lock that another command holds
 
 

@@ -124,7 +124,7 @@ def test_unscaling_and_clipping_inside_backward():
     assert gap(train([rwalk()], cls=UnscaledAndClipped), expected) < 1e-5
 
 
-def test_gradient_accumulation():
+def test_accumulated_gradients_give_the_oracles_weights():
     def sluggish(params):
         optimizer = torch.optim.SGD(params, lr=0.05)
         step, clear, calls = optimizer.step, optimizer.zero_grad, iter(range(1000))
@@ -183,7 +183,7 @@ def test_unusual_parameters_are_protected(model):
 
 
 @pytest.mark.parametrize("sparse_only", [False, True])
-def test_sparse_gradients(sparse_only):
+def test_sparse_gradients_get_the_penalty(sparse_only):
     tasks = [blobs(range(6), seed=seed) for seed in range(3)]
     data = [dataset((x[:, 0] + 3).clamp(0, 7).long(), y) for x, y in tasks]
     options = dict(stream=benchmark_of(train=data).train_stream)
@@ -196,7 +196,7 @@ def test_sparse_gradients(sparse_only):
         assert gap(train([rwalk()], model=sparse, **options), dense) < 1e-6
 
 
-def test_channels_last():
+def test_a_channels_last_model_gets_the_same_weights():
     def model(layout):
         layers = nn.Conv2d(1, 3, 1), nn.Conv2d(3, 3, (2, 1)), nn.Flatten()
         net = nn.Sequential(nn.Unflatten(1, (1, 5, 1)), *layers, nn.Linear(12, 6))

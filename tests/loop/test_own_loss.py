@@ -180,6 +180,6 @@ def test_sums_over_ranks_go_to_a_device_that_the_backend_takes(monkeypatch):
     moves, total = [], torch.ones(2).as_subclass(OnTheCpu)
     monkeypatch.setattr(ranks, "world_size", lambda: 2)
     monkeypatch.setattr(ranks.distributed, "get_backend_config", lambda: "cuda:nccl")
-    monkeypatch.setattr(ranks.distributed, "all_reduce", lambda own: own.mul_(2))
+    monkeypatch.setattr(ranks.distributed, "all_reduce", lambda tensor: tensor.mul_(2))
     ranks.sum_in_place([total])
     assert moves == ["cuda"] and total.tolist() == [2, 2]

@@ -203,12 +203,18 @@ def test_logged_loss_and_readout_have_the_penalty(kind):
         extra.append((s.loss - s.criterion()).item())
         read.append(ours.penalty())
 
-    trained = train([on(after_training_iteration=spy), ours], stream())
+    train([on(after_training_iteration=spy), ours], stream())
     oracle = Oracle(kind, LAMBDA[kind], 0.8, 4)
     train([oracle], stream())
     assert max(oracle.penalties) > 1e-3
     assert extra == pytest.approx(oracle.penalties, abs=1e-9)
     assert read == pytest.approx(oracle.penalties, abs=1e-9)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_penalty_at_a_model_is_that_of_its_distance_from_the_anchor(kind):
+    ours = plugin(kind)
+    trained = train([ours], stream())
     assert ours.penalty(trained.model) == 0
     trained.model[0].bias.data += 2
     by_hand = LAMBDA[kind] * 4 * ours.importance["0.bias"].sum().item()

@@ -44,7 +44,7 @@ def assert_same_and_regularised(ours, expected, unregularised):
     assert gap(expected, unregularised) > 1e-4 and ours.penalty() > 0
 
 
-def test_lightning(tmp_path, monkeypatch):
+def test_the_manuals_lightning_example_is_regularised(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     loaders = [DataLoader(e.dataset, 2) for e in benchmark().train_stream]
@@ -58,7 +58,7 @@ def test_lightning(tmp_path, monkeypatch):
     assert_same_and_regularised(ours, *expected)
 
 
-def test_transformers(tmp_path, monkeypatch):
+def test_the_manuals_trainer_example_is_regularised(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     sizes = dict(hidden_size=8, intermediate_size=8, vocab_size=20, num_hidden_layers=1)

@@ -115,7 +115,7 @@ def test_state_moves_between_devices(first, second):
     assert gap(on_cpu(s), train([make()])) < 1e-3
 
 
-def test_the_runner(tmp_path):
+def test_the_runners_default_grid_trains(tmp_path):
     assert main(f"compare --device cuda --steps 20 --out {tmp_path}".split()) == 0
 
 
