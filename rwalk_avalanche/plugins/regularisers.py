@@ -292,6 +292,9 @@ class RWalkPlugin(RegulariserPlugin, HasFisher, HasScore):
 
     From then on the loss is L + λ Σ Ω (θ − θ*)² (eq. 8). It takes no extra pass.
 
+    With one head and new classes, a penalty alone forgets almost all. Add
+    :class:`ExemplarReplayPlugin`, or :class:`SolvedHeadPlugin` to store no samples.
+
     :param ewc_lambda: λ, the weight of the penalty. ``"auto"`` chooses it for each
         task, by short trials on that task, and lists its choices in ``lambdas``.
     :param ewc_alpha: α, the weight of the latest window in F.

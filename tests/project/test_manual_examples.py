@@ -158,3 +158,15 @@ def test_the_split_mnist_example(tmp_path, monkeypatch, capsys):
     runpy.run_path(ROOT / "docs/examples/split_mnist.py", run_name="__main__")
     accuracies = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert len(accuracies) == 5 and min(accuracies) > FINE_TUNING + 0.2
+
+
+def test_the_papers_table_of_the_manual(tmp_path, monkeypatch):
+    script = (ROOT / "docs/examples/paper_table.py").read_text("utf-8")
+    assert blocks(ROOT / "docs/compare.md", "py")[0] == script
+    assert len(script.splitlines()) <= 25
+    write_mnist(tmp_path, learnable=True)
+    quick = script.replace("seed=seed", "seed=seed, dataset_root='.'")
+    execute(quick.replace("seeds=range(5)", "seeds=[0], trials=1"))
+    table = Path("report/table.tex").read_text("utf-8")
+    for name in "Vanilla-S", "RWalk-S", "ER-ACE", "DER++", "Mine":
+        assert f"{{}}{name} &" in table
