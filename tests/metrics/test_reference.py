@@ -78,6 +78,19 @@ def test_random_state_is_kept_and_last_only_gives_the_same_value(capsys):
     ]
 
 
+@pytest.mark.filterwarnings("error:rwalk_metrics")
+def test_last_only_gives_intransigence_at_the_end_and_no_warning_before():
+    data = benchmark()
+    reference = reference_accuracies(make, data, last_only=True, progress=False)
+    learner, emitted = make(), []
+    learner.evaluator.metrics = rwalk_metrics(reference)
+    for experience in data.train_stream:
+        learner.train(experience)
+        results = learner.eval(data.test_stream)
+        emitted.append("Intransigence/eval_phase/test_stream" in results)
+    assert emitted == [False, False, True]
+
+
 def test_the_result_is_used_only_where_it_holds():
     data = benchmark()
     reference = reference_accuracies(make, data, head="multi")

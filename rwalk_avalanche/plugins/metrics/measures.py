@@ -412,4 +412,8 @@ class RWalkMetrics(VersionedPickle, PluginMetric):
             message = f"no Intransigence: the reference is not for order {positions}"
             self._warn("order", "", message)
             return False
+        trained = enumerate(self._reference or ())
+        skipped = [position for position, accuracy in trained if accuracy is None]
+        if positions and positions[-1] in skipped:  # as last_only=True asked
+            return False
         return stream == self._reference_stream
