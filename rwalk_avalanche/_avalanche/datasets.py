@@ -18,7 +18,6 @@ from torchvision.datasets.vision import StandardTransform
 from .._base.checksums import same_checksum, sample_checksum
 from .._base.no_trace import own_randomness
 from .._base.types import Sample
-from .._stored.states import State
 
 Transforms = tuple[str, Any]  # a keyword of AvalancheDataset, and its transform groups
 _KEYWORDS = ("frozen_transform_groups", "transform_groups")  # in the order applied
@@ -58,7 +57,7 @@ def _split(segment: Segment, node_type: Any, group: str = "") -> Iterator[Segmen
         yield from _split(Segment(*inner, transforms), node_type, group)
 
 
-def attributes_of(data: AvalancheDataset) -> State:
+def attributes_of(data: AvalancheDataset) -> dict[str, Any]:
     """Give the dataset's ``DataAttribute`` objects, by name."""
     return getattr(data, "_data_attributes", {})
 

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
-from .._stored.states import State
 from .hooks import Hook
 from .parameters import named_modules
 from .types import Output
@@ -31,7 +30,7 @@ def has_running_statistics(layer: nn.Module) -> bool:
     return isinstance(layer, _NormBase) and layer.track_running_stats
 
 
-def layers_with_statistics(model: nn.Module) -> State:
+def layers_with_statistics(model: nn.Module) -> dict[str, Any]:
     """Find the model's layers that keep running statistics, by name."""
     layers = named_modules(model).items()
     return {name: layer for name, layer in layers if has_running_statistics(layer)}

@@ -98,7 +98,7 @@ def _kernel_direction(state: dict[str, Any], gradient: Tensor) -> Tensor:
     return rows @ direction @ columns.T
 
 
-def _check_options(group: State) -> None:
+def _check_options(group: dict[str, Any]) -> None:
     for name, neutral in _ADAM_OPTIONS.items():
         if group.get(name, neutral) != neutral:
             raise ValueError(
@@ -145,7 +145,7 @@ class ConvSOAP(torch.optim.Optimizer):
                 "parameters has four dimensions, so use Adam"
             )
 
-    def add_param_group(self, param_group: State) -> None:
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, as torch's optimizers do."""
         _check_options(param_group)
         super().add_param_group(param_group)

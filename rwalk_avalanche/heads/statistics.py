@@ -110,10 +110,13 @@ class FeatureSums:
 
     :param origin: any typical h, the same on all ranks. Sums around it lose no digits.
     :param has_drift: whether a differs from b. If not, a is not needed.
+    :param is_share: whether each rank adds only its share of the samples.
     """
 
-    def __init__(self, origin: Tensor, classes: int, has_drift: bool) -> None:
-        self._origin = origin
+    def __init__(
+        self, origin: Tensor, classes: int, has_drift: bool, is_share: bool = True
+    ) -> None:
+        self._origin, self._is_share = origin, is_share
         width = len(origin)
         self.counts = origin.new_zeros(classes, dtype=torch.long)
         self._class_sums = origin.new_zeros(classes, width)
@@ -132,7 +135,9 @@ class FeatureSums:
             self._class_sums.index_add_(0, labels, b)
 
     def _over_ranks(self, *tensors: Tensor) -> list[Tensor]:
-        totals = [t.clone() if ranks.world_size() > 1 else t for t in tensors]
+        if not self._is_share or ranks.world_size() == 1:
+            return list(tensors)
+        totals = [tensor.clone() for tensor in tensors]
         ranks.sum_in_place(totals)
         return totals
 

@@ -14,6 +14,7 @@ from .._base.checks import check_count
 from .._base.labels import TaskClass
 from .._base.no_trace import own_randomness
 from .._stored.states import State, upgraded
+from ..heads.statistics import Drift, FeatureSums
 
 _K_MEANS_ROUNDS = 20
 _SAMPLES_PER_DIRECTION = 2  # the fewest, so that the directions cannot span the samples
@@ -78,6 +79,14 @@ def _split(samples: Tensor, components: int, smallest: int) -> list[Tensor]:
         else:
             sums = torch.zeros_like(centres).index_add_(0, nearest, samples)
             centres = torch.where(sizes[:, None] > 0, sums / sizes[:, None], centres)
+
+
+def carried(mixture: Mixture, drift: Drift) -> Mixture:
+    """Move a mixture along with the features. Its noise stays diagonal."""
+    moved_variances = mixture.noise.square() @ drift.matrix.square()
+    variances = moved_variances + drift.residual.diagonal().clamp(min=0)
+    directions = mixture.directions @ drift.matrix
+    return Mixture(mixture.weights, drift(mixture.means), directions, variances.sqrt())
 
 
 def joined(mixtures: Sequence[Mixture]) -> Mixture:
@@ -168,6 +177,21 @@ class GaussianStore:
                 draws = draw(old.mixture, max(1, round(share * old.samples)))
                 samples = torch.cat([samples, draws[0]])
             return ClassModel(fit(samples, self.components, self.rank), total)
+
+    def follow(self, before: Tensor, after: Tensor) -> None:
+        """Move all classes as these samples' features have moved."""
+        before, after = before.flatten(1).float(), after.flatten(1).float()
+        if before.equal(after):
+            return
+        sums = FeatureSums(after[0], classes=0, has_drift=True, is_share=False)
+        sums.add(before, after, None)
+        drift = sums.drift()
+        self.keep(
+            {
+                key: ClassModel(carried(mixture, drift), samples)
+                for key, (mixture, samples) in self.classes.items()
+            }
+        )
 
     def draw(self, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """Draw samples of all classes alike, and the (task, label) of each."""

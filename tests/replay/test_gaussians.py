@@ -142,6 +142,42 @@ def test_resumes_from_a_checkpoint_and_from_a_state(layer, tmp_path):
         assert gap(resumed, s) == 0
 
 
+@pytest.mark.parametrize("restores_weights", [False, True])
+def test_old_gaussians_follow_a_linear_layer_exactly(restores_weights):
+    def halve_the_weights(s):
+        if restores_weights:
+            s.model[0].weight.data /= 2
+
+    stream = benchmark(each=60).train_stream
+    plugin = GaussianReplayPlugin(1, 5, layer_name="0")
+    plugins = [plugin, on(after_training_exp=halve_the_weights)]
+    layer = train(plugins, stream, optimizer=ADAM).model[0]
+    x = torch.stack([x for x, y, _ in stream[0].dataset if y == 0])
+    features, stored = layer(x).detach(), plugin.state_dict()["classes"][0]
+    (mean,), (directions,) = stored["means"], stored["directions"]
+    torch.testing.assert_close(mean, features.mean(0), atol=0.01, rtol=0)
+    covariance = directions.T @ directions
+    torch.testing.assert_close(covariance, features.T.cov(), atol=0.01, rtol=0)
+
+
+def test_a_frozen_layer_is_not_read_for_its_drift():
+    def frozen():
+        model = mlp()
+        model[0].requires_grad_(False)
+        return model
+
+    plugin, kept = small("1"), []
+    spy = on(before_forward=lambda s: kept.append(plugin._features_before))
+    train([plugin, spy], model=frozen)
+    assert set(kept) == {None}
+
+
+def test_no_features_outlast_their_task():
+    plugin = small("1")
+    train([plugin])
+    assert plugin._features_before is None
+
+
 def test_a_class_that_comes_back_keeps_its_size_and_weighs_both_visits():
     (x, y), plugin = blobs([0], 300), GaussianReplayPlugin(1, 2)
     stream = benchmark_of(

@@ -15,7 +15,6 @@ from typing import Any
 import cloudpickle
 import torch
 
-from ..._stored.states import State
 
 # These are libraries even if they are installed as editable.
 _LIBRARIES = "avalanche", "rwalk_avalanche", "torch", "torchvision"
@@ -49,7 +48,7 @@ class Shipped:
         torch.set_default_dtype(dtype)
         return value
 
-    def __getstate__(self) -> State:
+    def __getstate__(self) -> dict[str, object]:
         return {"_value": None, "_packed": self._packed}
 
 

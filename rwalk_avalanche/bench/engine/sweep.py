@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ..._stored.states import State
 from ...results.collection import Results
 from ...results.files import Result, new_result, with_reference
 from .jobs import Job, execute
@@ -105,7 +104,7 @@ def _train(
     store.drop_checkpoint(training.stem)
 
 
-def _import_and_train(*arguments: Any) -> list[State]:
+def _import_and_train(*arguments: Any) -> list[dict[str, Any]]:
     from .training import train  # torch loads only where there is something to train
 
     return train(*arguments)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..._stored.states import State
+from ...results.files import Settings
 from .image_folders import read_folders
 from .limits import MAX_CLASSES, MAX_VALUES, check_limit
 from .npz_files import KEYS, read_npz
@@ -53,7 +53,7 @@ class Data:
         pairs = [(c.mean(dtype=float), c.std(dtype=float) or 1.0) for c in channels]
         return np.array(pairs).T
 
-    def options(self, tasks: int | None, model: str | None) -> State:
+    def options(self, tasks: int | None, model: str | None) -> Settings:
         """Give the part of a configuration that depends on the data."""
         if tasks is None:
             has_ten = self.name == "cifar100" or self.is_permuted

@@ -42,6 +42,10 @@ from ..loss_shaping import shaped_loss
 from ..strategy_samples import StrategySamples
 from .mixing import ClassMixer, Counts
 
+# The drift of a layer's output is fitted to this many samples at most. It needs the
+# square of the layer's width in memory, so a wider layer is not followed.
+_DRIFT_SAMPLES, _DRIFT_WIDTH = 5000, 4096
+
 
 @dataclass
 class _Replay:
@@ -67,7 +71,8 @@ class GaussianReplayPlugin(ClassMixer):
     :param layer_name: model this layer's output in place of the inputs, and replay it
         into the layers above. All of the model's output must come through that layer.
         The layers below learn only to tell the experience's own classes apart, and
-        their BatchNorm keeps its running statistics.
+        their BatchNorm keeps its running statistics. As they learn, the Gaussians
+        follow an output of up to 4,096 values.
 
     Example::
 
@@ -78,6 +83,7 @@ class GaussianReplayPlugin(ClassMixer):
     _pickle_kind = "Gaussian replay"
     _replay: _Replay | None = None
     _held_statistics: ExitStack | None = None
+    _features_before: Tensor | None = None  # of the open task's samples, as it began
 
     def __init__(
         self, parts: int = 8, rank: int = 16, *, layer_name: str | None = None
@@ -133,6 +139,9 @@ class GaussianReplayPlugin(ClassMixer):
             self._store.check_size(key, count)
         if len(data):
             self._check_shape(strategy, data.subset([0]))
+        self._features_before = None
+        if len(data) and self._can_follow(strategy, data.subset([0])):
+            self._features_before = self._drifting_features(strategy)
         model, stored = strategy.model, self._store.classes
         self._absent = set(by_head(stored, model)) - set(by_head(counts, model))
         self._has_counted_draws = False
@@ -287,7 +296,10 @@ class GaussianReplayPlugin(ClassMixer):
 
     def _experience_ended(self, strategy: Strategy) -> None:
         self._clear_up()
+        has_ended_task = self._remembered_with is not None
         super()._experience_ended(strategy)
+        if has_ended_task:
+            self._features_before = None
 
     def _clear_up(self) -> None:
         if self._replay is not None:
@@ -319,7 +331,28 @@ class GaussianReplayPlugin(ClassMixer):
             )
         return torch.cat([batch[0].cpu() for batch in batches])
 
+    def _can_follow(self, strategy: Strategy, one_sample: AvalancheDataset) -> bool:
+        """Tell whether there are Gaussians of a narrow layer that training can move."""
+        if self.layer_name is None or not self._store.classes:
+            return False
+        trains = observe(
+            StrategySamples(strategy, one_sample),
+            lambda seen: torch.tensor([seen.layer.requires_grad]),
+            self.layer_name,
+            with_graph=True,
+        )
+        return bool(trains) and math.prod(self._store.shape) <= _DRIFT_WIDTH
+
+    def _drifting_features(self, strategy: Strategy) -> Tensor:
+        """Read the layer's output for the same samples of the task at each call."""
+        data = whole_task(strategy.experience).dataset
+        with own_randomness(seed=0):
+            chosen = torch.randperm(len(data))[:_DRIFT_SAMPLES]
+            return self._read(strategy, data, chosen.sort()[0].tolist())
+
     def _remember(self, strategy: Strategy) -> None:
+        if self._features_before is not None:
+            self._store.follow(self._features_before, self._drifting_features(strategy))
         data, classes = whole_task(strategy.experience).dataset, {**self._store.classes}
         arrivals = group_indices(classes_needed_by(self, strategy, data))
         for key, indices in arrivals.items():
