@@ -13,7 +13,7 @@ from benchmarks.runs import parse, save_lines
 train = runpy.run_path(Path(__file__).parents[2] / "docs/examples/split_mnist.py")[
     "train"
 ]
-args, lines = parse(__doc__, seeds=["0", "1", "2", "3", "4"]), []
+args, lines = parse(__doc__, seeds=["20", "21", "22", "23", "24"]), []
 
 
 def score(split, benchmark, seeds, rate, strength):

@@ -27,7 +27,7 @@ def make(*plugins):
 
 
 if __name__ == "__main__":
-    args = parse(__doc__, seeds=["0", "1", "2", "3", "4"])
+    args = parse(__doc__, seeds=["20", "21", "22", "23", "24"])
     benchmark = SplitMNIST(5, shuffle=False, dataset_root=args.data_root.expanduser())
     methods = {
         "Gaussians": partial(make, rw.GaussianReplayPlugin),

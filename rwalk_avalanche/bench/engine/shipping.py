@@ -15,7 +15,6 @@ from typing import Any
 import cloudpickle
 import torch
 
-
 # These are libraries even if they are installed as editable.
 _LIBRARIES = "avalanche", "rwalk_avalanche", "torch", "torchvision"
 _INSTALLED = (
