@@ -10,12 +10,31 @@ from rwalk_avalanche import load_results, plot_plane
 from rwalk_avalanche.results import report, rows, tables
 
 PAPER = "compare --recipe paper"
-PAPER_ROWS = {
-    "mnist": [f"{PAPER} --seeds 0 1 2 3 4"],
-    "cifar100": [
-        f"{PAPER} --methods vanilla ewc pi rwalk",
-        f"{PAPER} --methods builtin --heads multi",
-    ],
+REPLAY = "run --exemplars 25"
+RESNET = f"{REPLAY} --seeds 10 --model slim-resnet18 --bf16 --no-intransigence"
+# The rows that take their settings from a recipe, by dataset and then by recipe.
+RECIPE_ROWS = {
+    "mnist": {"paper": [f"{PAPER} --seeds 0 1 2 3 4"]},
+    "cifar100": {
+        "paper": [
+            f"{PAPER} --methods vanilla ewc pi rwalk",
+            f"{PAPER} --methods builtin --heads multi",
+        ],
+        "tuned": [
+            "run --head multi --seeds 10 11",
+            f"{REPLAY} --seeds 10 11",
+            f"{REPLAY} --seeds 10 --method vanilla",
+            f"{REPLAY} --seeds 10 --method builtin",
+            RESNET,
+            f"{RESNET} --method vanilla",
+        ],
+    },
+}
+PUBLISHED_PARTS = {
+    "mnist": ["paper", "mlp"],
+    "digits": ["mlp"],
+    "permuted-mnist": ["mlp"],
+    "cifar100": ["paper", "tuned"],
 }
 
 
@@ -31,18 +50,18 @@ def draw_plane(args, table):
 
 
 cli = parser(__doc__, seeds=["0"])
-cli.add_argument("--parts", nargs="*", help="'paper', or models; by default all")
+cli.add_argument("--parts", nargs="*", help="recipes to run, or models to search for")
 args = cli.parse_args()
 folder, searches = args.out / "runs" / args.dataset, SEARCHES[args.dataset]
-for part in ["paper", *searches] if args.parts is None else args.parts:
-    if part == "paper":
-        run(args, PAPER_ROWS.get(args.dataset, []), folder=folder)
-    else:
+for part in PUBLISHED_PARTS[args.dataset] if args.parts is None else args.parts:
+    if part in searches:
         save(args, f"tuning_{part}", run(args, searches[part], folder=folder).trials)
+    else:
+        run(args, RECIPE_ROWS[args.dataset][part], folder=folder)
 
 sections = rows.sections(load_results(folder))
 markdown = tables.as_markdown(sections)
 (args.out / f"table_{args.dataset}.md").write_text(markdown, "utf-8")
 for table in sections.values():
-    if args.dataset in PAPER_ROWS and table[0].config["model"] in ("mlp", "cnn"):
+    if args.dataset == "mnist" or table[0].config["recipe"] == "paper":
         draw_plane(args, table)

@@ -50,11 +50,7 @@ def test_the_table_shows_the_runs(dataset):
 
 
 def trials_of(dataset):
-    trials = pd.read_csv(RESULTS / f"tuning_{dataset}.csv")
-    if dataset == "cifar100":  # some rows have their trials at half the resolution
-        halved = pd.read_csv(RESULTS / "halved_cifar100.csv")
-        halved = halved[halved["head"] == "multi"]
-        trials = pd.concat([trials[trials["head"] == "single"], halved])
+    trials = pd.concat(map(pd.read_csv, RESULTS.glob(f"tuning_*_{dataset}.csv")))
     return trials.assign(optimizer=trials.get("optimizer", "")).fillna(UNSET)
 
 
