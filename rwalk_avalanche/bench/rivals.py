@@ -13,7 +13,7 @@ from avalanche.training import DER, ER_ACE
 from avalanche.training.losses import ICaRLLossPlugin
 from avalanche.training.plugins import GDumbPlugin, LwFPlugin
 from avalanche.training.regularization import LearningWithoutForgetting
-from avalanche.training.storage_policy import ExemplarsBuffer
+from avalanche.training.storage_policy import ClassBalancedBuffer, ExemplarsBuffer
 from avalanche.training.templates import SupervisedTemplate as Strategy
 from avalanche.training.utils import cycle
 from torch import Tensor, nn
@@ -89,6 +89,16 @@ class _Budget:
         buffer.max_size = self._per_class * len(self._classes)
 
 
+class _RandomBuffer(ClassBalancedBuffer):
+    """Avalanche's buffer, whose ``update`` warns of its deprecation at every call."""
+
+    def __init__(self) -> None:
+        super().__init__(max_size=0)  # until a budget sizes it
+
+    def update(self, strategy: Strategy, **kwargs: object) -> None:
+        self.post_adapt(strategy, strategy.experience)
+
+
 def _replay_batch_size(strategy: DER | ER_ACE) -> int:
     """Match the batch of new samples. Avalanche replays none from a smaller buffer."""
     return min(strategy.train_mb_size, max(1, len(strategy.storage_policy.buffer)))
@@ -99,7 +109,7 @@ class GDumb(GDumbPlugin):
 
     def __init__(self, per_class: int) -> None:
         super().__init__()
-        self._budget = _Budget(per_class)
+        self.storage_policy, self._budget = _RandomBuffer(), _Budget(per_class)
 
     def after_train_dataset_adaptation(
         self, strategy: Strategy, **kwargs: object
@@ -131,7 +141,7 @@ class AsymmetricReplay(ER_ACE):
 
     def __init__(self, *, per_class: int, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._budget = _Budget(per_class)
+        self.storage_policy, self._budget = _RandomBuffer(), _Budget(per_class)
 
     def _before_training_exp(self, **kwargs: object) -> None:
         self._budget.grow(self.storage_policy, self)

@@ -4,8 +4,10 @@ h is the head's input. For a task's samples, the rows a are h before the task, a
 rows b are h after it::
 
     b ≈ (a − ā)·P + b̄                       by ridge regression towards P = I
-    μ ← (μ − ā)·P + b̄      Σ ← Pᵀ·Σ·P + R    R: the covariance that the fit leaves
+    μ ← (μ − ā)·P + b̄      Σ ← Pᵀ·Σ·P + R + 4e·I
     w = (Σ + s·I)⁻¹·μ       bias = −μ·w / 2   linear discriminant analysis
+
+R is the covariance that the fit leaves, and e its cross-validated error for a feature.
 """
 
 from __future__ import annotations
@@ -26,6 +28,9 @@ Function = TypeVar("Function", bound=Callable[..., object])
 _RIDGES = torch.logspace(-6, 3, 28, dtype=torch.float64, device="cpu")
 # Classes without a spread of their own get this share of the spread between them.
 _LEAST_SPREAD = 1e-3
+# Carried means are wrong in directions that R misses, and Σ⁻¹ would magnify that. The
+# old classes lie outside the fit, so their error is taken as this many times e.
+_ERROR_FACTOR = 4
 
 
 def _in_double(tensor: Tensor) -> Tensor:
@@ -51,6 +56,7 @@ class Drift(NamedTuple):
     after: Tensor  # b̄
     matrix: Tensor  # P
     residual: Tensor  # R
+    error: float  # e: a feature's mean squared error, for a sample outside the fit
 
     def __call__(self, features: Tensor) -> Tensor:
         return (features - self.before) @ self.matrix + self.after
@@ -72,6 +78,7 @@ class ClassStatistics(NamedTuple):
     def carried(self, drift: Drift) -> ClassStatistics:
         """Move the statistics along with the features."""
         covariance = drift.matrix.T @ self.covariance @ drift.matrix + drift.residual
+        covariance.diagonal().add_(_ERROR_FACTOR * drift.error)
         return ClassStatistics(self.counts, drift(self.means), covariance)
 
     @_without_autocast
@@ -170,9 +177,10 @@ class FeatureSums:
         free_share = 1 - (1 + (variances * inverses).sum(1)) / count
         noise = torch.finfo(cross.dtype).eps * float(of_change.trace())
         unexplained = (float(of_change.trace()) - explained).clamp(min=noise)
-        best = int((unexplained / free_share.clamp(min=1e-9) ** 2).argmin())
+        errors = unexplained / free_share.clamp(min=1e-9) ** 2
+        best = int(errors.argmin())
         change = (axes * inverses[best]).to(cross) @ along_axes
         residual = of_change - (along_axes.T * gains[best].to(cross)) @ along_axes
         change.diagonal().add_(1)
         before = self._origin + means[:width]
-        return Drift(before, before + means[width:], change, residual)
+        return Drift(before, before + means[width:], change, residual, float(errors[best]) / width)

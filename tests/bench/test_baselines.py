@@ -160,3 +160,9 @@ def test_er_ace_predicts_by_ten_times_the_cosine(model):
     x, (*_, weight, _) = torch.randn(4, 5), strategy.model.parameters()
     cosines = F.cosine_similarity(strategy.model[:-1](x)[:, None], weight, dim=2)
     torch.testing.assert_close(strategy.model(x), 10 * cosines)
+
+
+@pytest.mark.parametrize("name", ["er-ace", "der++", "gdumb"])
+def test_avalanches_rivals_train_without_its_deprecation_warnings(name, recwarn):
+    made(name, exemplars=3).train(benchmark().train_stream)
+    assert not [w for w in recwarn if "deprecated function" in str(w.message)]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
-from rwalk_avalanche.heads.statistics import FeatureSums
+from rwalk_avalanche.heads.statistics import Drift, FeatureSums
 
 WIDTH = 6
 
@@ -67,6 +67,29 @@ def test_a_drift_that_is_noise_is_fitted_as_none_and_widens_the_classes():
     identity = torch.eye(WIDTH).double()
     torch.testing.assert_close(drift.matrix, identity, atol=0.02, rtol=0)
     torch.testing.assert_close(drift.residual, identity, atol=0.15, rtol=0)
+
+
+def test_the_drifts_error_is_that_of_samples_outside_its_fit():
+    def drifted(count):
+        before = correlated(torch.arange(count) % 2)
+        return before, before @ matrix + torch.randn_like(before)
+
+    matrix, estimated, measured = torch.randn(WIDTH, WIDTH).double(), [], []
+    for _ in range(30):
+        before, after = drifted(4 * WIDTH)
+        drift = sums_of(after, torch.arange(4 * WIDTH) % 2, before).drift()
+        before, after = drifted(500)
+        estimated.append(drift.error)
+        measured.append((drift(before) - after).square().mean().item())
+    assert sum(estimated) == pytest.approx(sum(measured), rel=0.15)
+
+
+def test_a_drifts_error_widens_the_old_classes_in_every_direction():
+    y = torch.arange(50) % 2
+    statistics = sums_of(correlated(y), y).statistics()
+    zero, identity = torch.zeros(WIDTH).double(), torch.eye(WIDTH).double()
+    carried = statistics.carried(Drift(zero, zero, identity, 0 * identity, error=0.5))
+    torch.testing.assert_close(carried.covariance, statistics.covariance + 2 * identity)
 
 
 def test_one_sample_a_class_gives_the_nearest_mean():

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -180,21 +179,11 @@ def _environment(config: Config) -> Iterator[None]:
         # The order of a sum depends on the threads. The MLP gains little from them, so
         # one thread makes its result the same for any --jobs.
         torch.set_num_threads(1)
-    show_warning = warnings.showwarning
-
-    def show_unless_deprecation(
-        message: Any, category: type[Warning], *more: Any
-    ) -> None:
-        """Hide Avalanche's calls of its deprecated parts, which override any filter."""
-        if category is not DeprecationWarning:
-            show_warning(message, category, *more)
-
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "training diverged")
             # The command has said this once, for the rows that it concerns.
             warnings.filterwarnings("ignore", "rwalk_metrics: a task has one class")
-            warnings.showwarning = show_unless_deprecation  # type: ignore[assignment]
             yield
     except DivergedError as error:
         strength = f" and λ={setting_text(config.strength)}" if config.strength else ""
