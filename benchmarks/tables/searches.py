@@ -8,7 +8,8 @@ def _split(options):
     alone = f"compare {options} --exemplars 0 --methods"
     replay = f"compare {options} --exemplars 10 --heads single --methods"
     return [
-        f"{alone} vanilla ewc pi rwalk lwf",
+        f"{alone} vanilla --search-seeds 100 101 102",  # its seeds spread most
+        f"{alone} ewc pi rwalk lwf",
         f"{alone} builtin --heads multi",
         f"{alone} rwalk {KRONECKER} --heads multi",
         f"{replay} vanilla ewc pi rwalk rwalk+lwf builtin lwf",

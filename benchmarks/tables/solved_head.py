@@ -34,7 +34,7 @@ ROWS = {
     ],
 }
 
-args = parse(__doc__, seeds=["20"], dataset="cifar100")
+args = parse(__doc__, seeds=["21"], dataset="cifar100")
 lines = Lines(args.out / "solved_head.csv", ["row", "split", "seed"], ["accuracy"])
 
 

@@ -50,10 +50,18 @@ def test_each_page_with_examples_has_a_test():
     assert wanted <= set(globals())
 
 
-def test_readme(capsys):
+def test_readme(tmp_path, capsys):
     (code,) = blocks(ROOT / "README.md")
-    assert code == (ROOT / "docs/examples/permuted_digits.py").read_text("utf-8")
-    plain, diagonal, kronecker = execute(code)["results"]
+    write_mnist(tmp_path, learnable=True)
+    execute(code.replace("shuffle=False", "shuffle=False, dataset_root='.'"))
+    (shown,) = blocks(ROOT / "README.md", "text")
+    printed = capsys.readouterr().out
+    assert printed.split()[::2] == shown.split()[::2]
+
+
+def test_the_demo(capsys):
+    demo = runpy.run_path(ROOT / "docs/examples/permuted_digits.py")
+    plain, diagonal, kronecker = demo["results"]
     assert plain["forgetting"] > diagonal["forgetting"] + 0.1
     assert kronecker["forgetting"] < 0.1 and kronecker["average_accuracy"] > 0.85
     assert len(capsys.readouterr().out.splitlines()) < 10

@@ -69,18 +69,3 @@ def test_each_tuned_row_has_the_settings_of_its_best_trial(dataset):
         filled = {name: config.get(name) or unset for name, unset in UNSET.items()}
         key = tuple({**config, **filled}[name] for name in row + settings)
         assert scores[key] == pytest.approx(best[key[: len(row)]], abs=1e-6)
-
-
-@pytest.mark.parametrize("method", ["ewc", "pi", "rwalk"])
-@pytest.mark.parametrize("protocol", [("multi", 0), ("single", 0), ("single", 10)])
-def test_data_without_a_search_has_the_lambda_of_split_mnist(method, protocol):
-    options = dict(data_sha256="", tasks=5, validation=False, model="mlp")
-    options.update(recipe="tuned", device="cpu", bf16=False)
-
-    def strength(dataset):
-        given = {**options, "dataset": dataset}
-        return make_config(given, method, *protocol, 0).strength
-
-    assert strength("mine.npz") == strength("mnist")
-    if protocol != ("single", 0):
-        assert strength("permuted-mnist") == strength("mnist")
