@@ -10,6 +10,7 @@ from itertools import product
 from typing import NamedTuple
 
 from ..results.files import Settings, run_name
+from ..results.names import stored_name
 from .arguments import SETTINGS
 from .engine.plan import (
     Accuracies,
@@ -97,7 +98,7 @@ def _row(args: Namespace, data: Data, protocol: _Protocol, options: Settings) ->
             )
             train = partial(_train_reference, joint, last_only)
             reference = Reference(joint.to_json(), last_only, train, data)
-        name = run_name(config.name, config.head)
+        name = run_name(stored_name(config.name), config.head)
         return Run(name, config.to_json(), training, config.stream, reference)
 
     def trial(chosen: Settings) -> list[Run]:

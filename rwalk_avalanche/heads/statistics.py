@@ -183,4 +183,5 @@ class FeatureSums:
         residual = of_change - (along_axes.T * gains[best].to(cross)) @ along_axes
         change.diagonal().add_(1)
         before = self._origin + means[:width]
-        return Drift(before, before + means[width:], change, residual, float(errors[best]) / width)
+        error = float(errors[best]) / width
+        return Drift(before, before + means[width:], change, residual, error)

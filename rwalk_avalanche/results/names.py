@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 from .files import Result, Settings
 
 # The order of the paper's table. The runner's other methods follow, by name.
@@ -35,11 +33,16 @@ def is_runners(run: Result) -> bool:
     return run["config"].keys() >= {"recipe", "validation", "class_order_seed"}
 
 
+def stored_name(name: str) -> str:
+    """Give a method's name as the runner's files have it, where EWC++ is "EWC"."""
+    return name.replace("EWC++", "EWC")
+
+
 def method_name(run: Result) -> str:
     """Give the run's name, without its head."""
     name = run["name"].removesuffix(_head_suffix(run))
-    if is_runners(run):  # files up to 0.3.0 have "EWC"
-        return re.sub(r"^EWC(?!\+)", "EWC++", name)
+    if is_runners(run):
+        return name.replace("EWC", "EWC++")
     return name
 
 
