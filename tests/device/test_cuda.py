@@ -31,6 +31,7 @@ from rwalk_avalanche import (
     save_checkpoint,
 )
 from rwalk_avalanche.bench.cli import main
+from rwalk_avalanche.curvature import likelihood
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -41,7 +42,11 @@ def on_cpu(s):
 
 @pytest.mark.parametrize("model", [mlp, growing, Recurrent])
 @pytest.mark.parametrize("fisher", ["online", "exact", "kronecker"])
-def test_equals_the_cpu(model, fisher):
+def test_equals_the_cpu(model, fisher, monkeypatch):
+    # Each device has its own random numbers, so give both the CPU's probes.
+    signs = likelihood._signs
+    monkeypatch.setattr(likelihood, "_signs", lambda like: signs(like.cpu()).to(like))
+
     def run(device):
         plugins = [
             RWalkPlugin(1, fisher=fisher),
