@@ -81,7 +81,7 @@ TRIALS = {  # λ and the rate
     },
 }
 
-args = parse(__doc__, seeds=["10", "11", "12"])
+args = parse(__doc__, seeds=["20", "21", "22"])
 settings = "protocol", "fisher", "lambda", "lr", "split", "seed"
 lines = Lines(args.out / "permuted_mnist.csv", settings, ["accuracy"])
 

@@ -6,6 +6,7 @@ import hashlib
 import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from numbers import Number
 
 import numpy as np
@@ -20,10 +21,15 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def sample_checksum(sample: Sample) -> float:
     """Compute a number that tells samples apart, and that rounding hardly moves."""
-    values = np.nan_to_num(
-        np.concatenate([np.zeros(1), *_numbers(sample)]), False, 0, 0, 0
-    )
-    return float((values * (2 + np.cos(np.arange(len(values))))).sum())
+    values = np.concatenate([np.zeros(1), *_numbers(sample)])
+    values[~np.isfinite(values)] = 0
+    return float((values * _place_weights(len(values))).sum())
+
+
+@lru_cache(maxsize=1)
+def _place_weights(count: int) -> np.ndarray:
+    """Give each place another weight, so that the order of the values counts."""
+    return 2 + np.cos(np.arange(count))
 
 
 def same_checksum(first: float, second: float) -> bool:
