@@ -10,6 +10,7 @@ from rwalk_avalanche import load_results, plot_plane
 from rwalk_avalanche.results import report, rows, tables
 
 PAPER = "compare --recipe paper"
+MULTI = "run --head multi --seeds 20 21 --bf16 --no-intransigence"
 REPLAY = "run --exemplars 25"
 RESNET = f"{REPLAY} --seeds 10 --model slim-resnet18 --bf16 --no-intransigence"
 # The rows that take their settings from a recipe, by dataset and then by recipe.
@@ -22,6 +23,8 @@ RECIPE_ROWS = {
         ],
         "tuned": [
             "run --head multi --seeds 10 11",
+            f"{MULTI} --fisher kronecker",
+            f"{MULTI} --method lwf",
             f"{REPLAY} --seeds 10 11",
             f"{REPLAY} --seeds 10 --method vanilla",
             f"{REPLAY} --seeds 10 --method builtin",
