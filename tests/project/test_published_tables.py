@@ -69,3 +69,13 @@ def test_each_tuned_row_has_the_settings_of_its_best_trial(dataset):
         filled = {name: config.get(name) or unset for name, unset in UNSET.items()}
         key = tuple({**config, **filled}[name] for name in row + settings)
         assert scores[key] == pytest.approx(best[key[: len(row)]], abs=1e-6)
+
+
+def test_both_heads_of_permuted_mnist_share_the_searched_training():
+    for config in (run["config"] for run in runs("permuted-mnist")):
+        options = {key: config[key] for key in [*GIVEN, "fisher"]}
+        single, multi = (
+            make_config(options, config["method"], head, 0, 0)
+            for head in ("single", "multi")
+        )
+        assert single.training == multi.training

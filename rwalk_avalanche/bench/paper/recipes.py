@@ -105,6 +105,8 @@ def _recipe(given: Settings, method: str, head: str, exemplars: int) -> Settings
         tuned = json.loads((TUNED / f"{family}.json").read_bytes())
         if exemplars or given.get("gaussians"):
             rows = tuned.get("replay", {})
+        elif family == "permuted-mnist":  # each task has all classes, under any head
+            rows = tuned["single"]
         elif given.get("solved_head"):  # it trains as a head for each task does
             rows = {**tuned.get("multi", {}), **tuned.get("solved", {})}
         else:
