@@ -94,6 +94,15 @@ def test_best_result():
     torch.testing.assert_close(cnn[0].bias, bias)
 
 
+def test_method():
+    rwalk = run(*examples("method"))["rwalk"]
+    fisher, score, importance = (
+        parameters_to_vector(by_name.values())
+        for by_name in (rwalk.fisher, rwalk.score, rwalk.importance)
+    )
+    torch.testing.assert_close(importance, fisher / fisher.max() + score / score.max())
+
+
 def test_kronecker():
     names = run(*examples("kronecker"))
     assert names["average_accuracy"](names["metric"].matrix()) > 0.93
