@@ -6,6 +6,9 @@ from collections import defaultdict
 from functools import lru_cache
 from pathlib import Path
 from statistics import fmean
+from tempfile import TemporaryDirectory
+
+import numpy as np
 
 from rwalk_avalanche.bench.arguments import make_parser
 from rwalk_avalanche.bench.engine.store import Store
@@ -46,10 +49,36 @@ def parse(description, seeds, dataset="mnist"):
     return parser(description, seeds, dataset).parse_args()
 
 
-def run(args, commands, seeds=None, folder=None, trials=DEFAULT_TRIALS):
+def half_size(args):
+    """Load the dataset with each square of four pixels averaged into one."""
+    data = _load(args.dataset, args.data_root)
+    _, channels, height, width = data.x.shape
+    squares = data.x.reshape(-1, channels, height // 2, 2, width // 2, 2)
+    images = squares.mean((3, 5), dtype=np.float32).round().astype(np.uint8)
+    x_train, x_test = np.split(images, [data.train_size])
+    y_train, y_test = np.split(data.y, [data.train_size])
+    with TemporaryDirectory() as folder:
+        path = Path(folder, f"{args.dataset}-half.npz")
+        np.savez(path, x_train=x_train, y_train=y_train, x_test=x_test, y_test=y_test)
+        return load_data(str(path), args.data_root)
+
+
+def _rows(flags, data, trial_data):
+    rows = rows_of(flags, data)
+    if trial_data is None:
+        return rows
+    in_float32 = argparse.Namespace(**{**vars(flags), "bf16": False})
+    stand_ins = rows_of(in_float32, trial_data)
+    return [row._replace(trial=other.trial) for row, other in zip(rows, stand_ins)]
+
+
+def run(
+    args, commands, seeds=None, folder=None, trials=DEFAULT_TRIALS, trial_data=None
+):
     """Give the results of these rwalk-bench commands. Finished runs are reused.
 
     They go to --work, without intransigence, unless a folder is given.
+    A search's trials train on ``trial_data``, if it is given, and then in float32.
     """
     data, rows = _load(args.dataset, args.data_root), []
     shared = ["--device", args.device, "--seeds", *(seeds or args.seeds)]
@@ -57,7 +86,8 @@ def run(args, commands, seeds=None, folder=None, trials=DEFAULT_TRIALS):
     shared += [] if folder else ["--no-intransigence"]
     for command in commands:
         verb, *flags = command.split()
-        rows += rows_of(make_parser().parse_args([verb, *shared, *flags]), data)
+        parsed = make_parser().parse_args([verb, *shared, *flags])
+        rows += _rows(parsed, data, trial_data)
     store = Store(folder or args.work)
     results = run_table(rows, store, workers_for(args.jobs), trials=trials)
     if results.failures:

@@ -20,16 +20,17 @@ def _split(options):
 
 _PERMUTED = "compare --seeds 20 21 22 --search --exemplars 0 --methods"
 
-# A trial on CIFAR-100 is short, and each row has a grid of six.
-_CNN = "run --seeds 20 21 --search-steps 500"
+# A trial on CIFAR-100 is short. A row of the CNN has six, on images of half the size.
+_CIFAR = "run --bf16 --no-intransigence --tasks 10 --augment shift-flip"
+_CNN = f"{_CIFAR} --search-steps 500 --seeds 20 21"
+_SOLVED = f"{_CNN} --solved-head"
 _REPLAY = f"{_CNN} --exemplars 25"
-_RATES = "lr=0.001,0.002"
-_BOTH_OPTIMIZERS = "optimizer=adam,soap"
-_THREE_RATES = f"lr=0.0005,0.001,0.002 {_BOTH_OPTIMIZERS}"
-# The ResNet's rows have three trials each, and no reference.
-_RESNET = "run --seeds 20 --search-steps 300 --model slim-resnet18 --no-intransigence"
+_RATES_AND = "--optimizer soap --search lr=0.001,0.002"
+_RATES_AND_OPTIMIZERS = "--search lr=0.0005,0.001,0.002 optimizer=adam,soap"
+_RESNET = f"{_CIFAR} --search-steps 300 --seeds 20 --model slim-resnet18 --lr 0.001"
+SEARCHED_AT_HALF_SIZE = ["multi", "solved", "exemplars"]
 
-# By dataset, and then by model. No test seed is a seed of any search or study.
+# By dataset, and then by part. No test seed is a seed of any search or study.
 SEARCHES = {
     "mnist": {"mlp": _split("--seeds 20 21 22 23 24 --search")},
     # The digits have only 131 validation samples.
@@ -41,23 +42,27 @@ SEARCHES = {
         ]
     },
     "cifar100": {
-        "cnn": [
-            f"{_CNN} {KRONECKER} --search lambda=0.03,0.1,0.3 {_RATES}",
-            f"{_CNN} --search lambda=1,3,10 {_RATES}",
-            f"{_CNN} --method lwf --search lambda=0.3,1,3 {_BOTH_OPTIMIZERS}",
-            f"{_CNN} --solved-head {KRONECKER} --search lambda=0.03,0.1,0.3 {_RATES}",
-            f"{_CNN} --solved-head --method vanilla --search {_THREE_RATES}",
-            f"{_REPLAY} --method rwalk+lwf --search lambda=0.1,0.3,1 {_RATES}",
-            f"{_REPLAY} --search lambda=0.3,1,3 {_RATES}",
-            f"{_REPLAY} --method builtin --search lambda=0.1,0.3,1 {_RATES}",
-            f"{_REPLAY} --method vanilla --search repeats=1,4,16 {_RATES}",
-            f"{_CNN} --method er-ace --search {_THREE_RATES}",
+        "multi": [
+            f"{_CNN} {KRONECKER} {_RATES_AND} lambda=0.03,0.1,0.3",
+            f"{_CNN} {_RATES_AND} lambda=1,3,10",
+            f"{_CNN} --method lwf --search lambda=0.3,1,3 optimizer=adam,soap",
+        ],
+        "solved": [
+            f"{_SOLVED} {KRONECKER} {_RATES_AND} lambda=0.1,0.3,1",
+            f"{_SOLVED} --method vanilla {_RATES_AND_OPTIMIZERS}",
+        ],
+        "exemplars": [
+            f"{_REPLAY} --method rwalk+lwf --repeats 1 {_RATES_AND} lambda=0.1,0.3,1",
+            f"{_REPLAY} --repeats 1 {_RATES_AND} lambda=0.3,1,3",
+            f"{_REPLAY} --method builtin --repeats 1 {_RATES_AND} lambda=0.1,0.3,1",
+            f"{_REPLAY} --method vanilla {_RATES_AND} repeats=1,4,16",
+            f"{_REPLAY} --method er-ace {_RATES_AND_OPTIMIZERS}",
         ],
         "slim-resnet18": [
             f"{_RESNET} {KRONECKER} --search lambda=0.01,0.03,0.1",
             f"{_RESNET} --search lambda=0.3,1,3",
             f"{_RESNET} --solved-head {KRONECKER} --search lambda=0.01,0.03,0.1",
-            f"{_RESNET} --exemplars 25 --search lambda=0.3,1,3",
+            f"{_RESNET} --exemplars 25 --repeats 1 --search lambda=0.3,1,3",
         ],
     },
 }

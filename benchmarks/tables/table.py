@@ -1,16 +1,15 @@
 """A dataset's table in both recipes, and their forgetting-intransigence planes.
 
 Result files go to results/runs, and those already there are reused. The validation
-trials of the tuned rows are listed in tuning_MODEL_DATASET.csv.
+trials of the tuned rows are listed in tuning_PART_DATASET.csv.
 """
 
-from benchmarks.runs import parser, run, save
-from benchmarks.tables.searches import SEARCHES
+from benchmarks.runs import half_size, parser, run, save
+from benchmarks.tables.searches import SEARCHED_AT_HALF_SIZE, SEARCHES
 from rwalk_avalanche import load_results, plot_plane
 from rwalk_avalanche.results import report, rows, tables
 
 PAPER = "compare --recipe paper"
-MULTI = "run --head multi --seeds 20 21 --bf16 --no-intransigence"
 REPLAY = "run --exemplars 25"
 RESNET = f"{REPLAY} --seeds 10 --model slim-resnet18 --bf16 --no-intransigence"
 # The rows that take their settings from a recipe, by dataset and then by recipe.
@@ -22,9 +21,6 @@ RECIPE_ROWS = {
             f"{PAPER} --methods builtin --heads multi",
         ],
         "tuned": [
-            "run --head multi --seeds 10 11",
-            f"{MULTI} --fisher kronecker",
-            f"{MULTI} --method lwf",
             f"{REPLAY} --seeds 10 11",
             f"{REPLAY} --seeds 10 --method vanilla",
             f"{REPLAY} --seeds 10 --method builtin",
@@ -37,7 +33,7 @@ PUBLISHED_PARTS = {
     "mnist": ["paper", "mlp"],
     "digits": ["mlp"],
     "permuted-mnist": ["mlp"],
-    "cifar100": ["paper", "tuned"],
+    "cifar100": ["paper", "multi", "tuned"],
 }
 
 
@@ -53,12 +49,14 @@ def draw_plane(args, table):
 
 
 cli = parser(__doc__, seeds=["0"])
-cli.add_argument("--parts", nargs="*", help="recipes to run, or models to search for")
+cli.add_argument("--parts", nargs="*", help="recipes to run, or parts to search for")
 args = cli.parse_args()
 folder, searches = args.out / "runs" / args.dataset, SEARCHES[args.dataset]
 for part in PUBLISHED_PARTS[args.dataset] if args.parts is None else args.parts:
     if part in searches:
-        save(args, f"tuning_{part}", run(args, searches[part], folder=folder).trials)
+        trial_data = half_size(args) if part in SEARCHED_AT_HALF_SIZE else None
+        results = run(args, searches[part], folder=folder, trial_data=trial_data)
+        save(args, f"tuning_{part}", results.trials)
     else:
         run(args, RECIPE_ROWS[args.dataset][part], folder=folder)
 
