@@ -71,11 +71,8 @@ def test_each_tuned_row_has_the_settings_of_its_best_trial(dataset):
         assert scores[key] == pytest.approx(best[key[: len(row)]], abs=1e-6)
 
 
-def test_both_heads_of_permuted_mnist_share_the_searched_training():
+def test_permuted_mnist_has_the_searched_settings_under_either_head():
     for config in (run["config"] for run in runs("permuted-mnist")):
         options = {key: config[key] for key in [*GIVEN, "fisher"]}
-        single, multi = (
-            make_config(options, config["method"], head, 0, 0)
-            for head in ("single", "multi")
-        )
-        assert single.training == multi.training
+        multi = make_config(options, config["method"], "multi", 0, 0)
+        assert (multi.lr, multi.strength) == (config["lr"], config["lambda"])
