@@ -11,7 +11,9 @@ from rwalk_avalanche.results import report, rows, tables
 
 PAPER = "compare --recipe paper"
 REPLAY = "run --exemplars 25"
-RESNET = f"{REPLAY} --seeds 10 --model slim-resnet18 --bf16 --no-intransigence"
+RESNET = "run --model slim-resnet18 --bf16 --no-intransigence"
+RESNET_REPLAY = f"{RESNET} --exemplars 25 --seeds 10"
+RESNET_SOLVED = f"{RESNET} --solved-head --fisher kronecker --seeds 32"
 # The rows that take their settings from a recipe, by dataset and then by recipe.
 RECIPE_ROWS = {
     "mnist": {"paper": [f"{PAPER} --seeds 0 1 2 3 4"]},
@@ -24,8 +26,9 @@ RECIPE_ROWS = {
             f"{REPLAY} --seeds 10 11",
             f"{REPLAY} --seeds 10 --method vanilla",
             f"{REPLAY} --seeds 10 --method builtin",
-            RESNET,
-            f"{RESNET} --method vanilla",
+            f"{RESNET_SOLVED} --lambda 0.03 --lr 0.001",
+            f"{RESNET_REPLAY} --lambda 1 --lr 0.002 --repeats 4",
+            f"{RESNET_REPLAY} --method vanilla --lr 0.001 --repeats 16",
         ],
     },
 }
@@ -33,7 +36,7 @@ PUBLISHED_PARTS = {
     "mnist": ["paper", "mlp"],
     "digits": ["mlp"],
     "permuted-mnist": ["mlp"],
-    "cifar100": ["paper", "multi", "tuned"],
+    "cifar100": ["paper", "multi", "solved", "tuned"],
 }
 
 

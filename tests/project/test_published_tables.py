@@ -20,8 +20,9 @@ GIVEN = [
     "recipe",
     "device",
     "bf16",
+    "solved_head",
 ]
-UNSET = {"fisher": "", "lambda": 0, "repeats": 0, "optimizer": ""}
+UNSET = {"fisher": "", "lambda": 0, "repeats": 0, "optimizer": "", "solved_head": 0}
 each_table = pytest.mark.parametrize(
     "dataset", ["digits", "mnist", "permuted-mnist", "cifar100"]
 )
@@ -35,9 +36,11 @@ def runs(dataset):
 
 @each_table
 def test_each_run_has_its_recipes_settings(dataset):
-    for config in (run["config"] for run in runs(dataset)):
+    configs = [run["config"] for run in runs(dataset)]
+    # The recipes are tuned for the paper's two networks.
+    for config in (config for config in configs if config["model"] in ("mlp", "cnn")):
         row = (config[key] for key in ("method", "head", "exemplars", "seed"))
-        options = {key: config[key] for key in GIVEN}
+        options = {key: config.get(key) for key in GIVEN}
         if config["fisher"] == "kronecker":
             options.update(fisher="kronecker")
         assert make_config(options, *row).to_json() == config
@@ -51,13 +54,14 @@ def test_the_table_shows_the_runs(dataset):
 
 def trials_of(dataset):
     trials = pd.concat(map(pd.read_csv, RESULTS.glob(f"tuning_*_{dataset}.csv")))
-    return trials.assign(optimizer=trials.get("optimizer", "")).fillna(UNSET)
+    columns = {name: trials.get(name, unset) for name, unset in UNSET.items()}
+    return trials.assign(**columns).fillna(UNSET)
 
 
 @each_table
 def test_each_tuned_row_has_the_settings_of_its_best_trial(dataset):
     trials = trials_of(dataset)
-    row = ["method", "head", "exemplars", "fisher"]
+    row = ["method", "head", "exemplars", "fisher", "solved_head"]
     settings = ["lambda", "lr", "repeats", "optimizer"]
     scores = trials.groupby(row + settings, sort=False).average_accuracy.mean()
     best = scores.groupby(level=row, sort=False).max()
@@ -73,6 +77,6 @@ def test_each_tuned_row_has_the_settings_of_its_best_trial(dataset):
 
 def test_permuted_mnist_has_the_searched_settings_under_either_head():
     for config in (run["config"] for run in runs("permuted-mnist")):
-        options = {key: config[key] for key in [*GIVEN, "fisher"]}
+        options = {key: config.get(key) for key in [*GIVEN, "fisher"]}
         multi = make_config(options, config["method"], "multi", 0, 0)
         assert (multi.lr, multi.strength) == (config["lr"], config["lambda"])
