@@ -28,7 +28,7 @@ _REPLAY = f"{_CNN} --exemplars 25"
 _RATES_AND = "--optimizer soap --search lr=0.001,0.002"
 _RATES_AND_OPTIMIZERS = "--search lr=0.0005,0.001,0.002 optimizer=adam,soap"
 _RESNET = f"{_CIFAR} --search-steps 300 --seeds 20 --model slim-resnet18 --lr 0.001"
-SEARCHED_AT_HALF_SIZE = ["multi", "solved", "exemplars"]
+SEARCHED_AT_HALF_SIZE = ["multi", "solved", "exemplars", "rivals"]
 
 # By dataset, and then by part. No test seed is a seed of any search or study.
 SEARCHES = {
@@ -54,6 +54,8 @@ SEARCHES = {
         "exemplars": [
             f"{_REPLAY} --method rwalk+lwf --repeats 1 {_RATES_AND} lambda=0.1,0.3,1",
             f"{_REPLAY} --repeats 1 {_RATES_AND} lambda=0.3,1,3",
+        ],
+        "rivals": [
             f"{_REPLAY} --method builtin --repeats 1 {_RATES_AND} lambda=0.1,0.3,1",
             f"{_REPLAY} --method vanilla {_RATES_AND} repeats=1,4,16",
             f"{_REPLAY} --method er-ace {_RATES_AND_OPTIMIZERS}",

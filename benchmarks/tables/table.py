@@ -23,7 +23,6 @@ RECIPE_ROWS = {
             f"{PAPER} --methods builtin --heads multi",
         ],
         "tuned": [
-            f"{REPLAY} --seeds 10 11",
             f"{REPLAY} --seeds 10 --method vanilla",
             f"{REPLAY} --seeds 10 --method builtin",
             f"{RESNET_SOLVED} --lambda 0.03 --lr 0.001",
@@ -36,7 +35,7 @@ PUBLISHED_PARTS = {
     "mnist": ["paper", "mlp"],
     "digits": ["mlp"],
     "permuted-mnist": ["mlp"],
-    "cifar100": ["paper", "multi", "solved", "tuned"],
+    "cifar100": ["paper", "multi", "solved", "exemplars", "tuned"],
 }
 
 

@@ -35,7 +35,7 @@ def make_strategy(steps):
         eval_mb_size=256,
         plugins=[
             rw.RWalkPlugin(1, delta_t=50),
-            rw.ExemplarReplayPlugin(25, repeats=4),
+            rw.ExemplarReplayPlugin(25, repeats=1),
             rw.LossMaskPlugin("single"),
             rw.InMemoryPlugin(augment=rw.random_shift_flip, steps=steps),
             LRSchedulerPlugin(cosine, step_granularity="iteration"),
