@@ -54,10 +54,10 @@ SEARCHES = {
         "exemplars": [
             f"{_REPLAY} --method rwalk+lwf --repeats 1 {_RATES_AND} lambda=0.1,0.3,1",
             f"{_REPLAY} --repeats 1 {_RATES_AND} lambda=0.3,1,3",
+            f"{_REPLAY} --method vanilla {_RATES_AND} repeats=1,4,16",
         ],
         "rivals": [
             f"{_REPLAY} --method builtin --repeats 1 {_RATES_AND} lambda=0.1,0.3,1",
-            f"{_REPLAY} --method vanilla {_RATES_AND} repeats=1,4,16",
             f"{_REPLAY} --method er-ace {_RATES_AND_OPTIMIZERS}",
         ],
         "slim-resnet18": [

@@ -10,7 +10,6 @@ from rwalk_avalanche import load_results, plot_plane
 from rwalk_avalanche.results import report, rows, tables
 
 PAPER = "compare --recipe paper"
-REPLAY = "run --exemplars 25"
 RESNET = "run --model slim-resnet18 --bf16 --no-intransigence"
 RESNET_REPLAY = f"{RESNET} --exemplars 25 --seeds 10"
 RESNET_SOLVED = f"{RESNET} --solved-head --fisher kronecker --seeds 32"
@@ -23,8 +22,7 @@ RECIPE_ROWS = {
             f"{PAPER} --methods builtin --heads multi",
         ],
         "tuned": [
-            f"{REPLAY} --seeds 10 --method vanilla",
-            f"{REPLAY} --seeds 10 --method builtin",
+            "run --exemplars 25 --seeds 10 --method builtin",
             f"{RESNET_SOLVED} --lambda 0.03 --lr 0.001",
             f"{RESNET_REPLAY} --lambda 1 --lr 0.002 --repeats 4",
             f"{RESNET_REPLAY} --method vanilla --lr 0.001 --repeats 16",
