@@ -36,13 +36,13 @@ def runs(dataset):
 
 @each_table
 def test_each_run_has_its_recipes_settings(dataset):
-    configs = [run["config"] for run in runs(dataset)]
-    # The recipes are tuned for the paper's two networks.
-    for config in (config for config in configs if config["model"] in ("mlp", "cnn")):
+    for config in (run["config"] for run in runs(dataset)):
         row = (config[key] for key in ("method", "head", "exemplars", "seed"))
         options = {key: config.get(key) for key in GIVEN}
         if config["fisher"] == "kronecker":
             options.update(fisher="kronecker")
+        if config["model"] == "slim-resnet18":  # the recipe's values are the CNN's
+            options.update({key: config[key] for key in ("lambda", "lr", "repeats")})
         assert make_config(options, *row).to_json() == config
 
 
