@@ -20,12 +20,13 @@ def _split(options):
 
 _PERMUTED = "compare --seeds 20 21 22 --search --exemplars 0 --methods"
 
-# A trial on CIFAR-100 is short. A row of the CNN has six, on images of half the size.
+# A trial on CIFAR-100 is short. Those of the CNN are on images of half the size.
 _CIFAR = "run --bf16 --no-intransigence --tasks 10 --augment shift-flip"
 _CNN = f"{_CIFAR} --search-steps 500 --seeds 20 21"
 _SOLVED = f"{_CNN} --solved-head"
 _REPLAY = f"{_CNN} --exemplars 25"
-_RATES_AND = "--optimizer soap --search lr=0.001,0.002"
+_PENALISED_REPLAY = f"{_REPLAY} --repeats 1"
+_TWO_RATES = "--optimizer soap --search lr=0.001,0.002"  # a row adds what else varies
 _RATES_AND_OPTIMIZERS = "--search lr=0.0005,0.001,0.002 optimizer=adam,soap"
 _RESNET = f"{_CIFAR} --search-steps 300 --seeds 20 --model slim-resnet18 --lr 0.001"
 SEARCHED_AT_HALF_SIZE = ["multi", "solved", "exemplars", "rivals"]
@@ -43,21 +44,21 @@ SEARCHES = {
     },
     "cifar100": {
         "multi": [
-            f"{_CNN} {KRONECKER} {_RATES_AND} lambda=0.03,0.1,0.3",
-            f"{_CNN} {_RATES_AND} lambda=1,3,10",
+            f"{_CNN} {KRONECKER} {_TWO_RATES} lambda=0.03,0.1,0.3",
+            f"{_CNN} {_TWO_RATES} lambda=1,3,10",
             f"{_CNN} --method lwf --search lambda=0.3,1,3 optimizer=adam,soap",
         ],
         "solved": [
-            f"{_SOLVED} {KRONECKER} {_RATES_AND} lambda=0.1,0.3,1",
+            f"{_SOLVED} {KRONECKER} {_TWO_RATES} lambda=0.1,0.3,1",
             f"{_SOLVED} --method vanilla {_RATES_AND_OPTIMIZERS}",
         ],
         "exemplars": [
-            f"{_REPLAY} --method rwalk+lwf --repeats 1 {_RATES_AND} lambda=0.1,0.3,1",
-            f"{_REPLAY} --repeats 1 {_RATES_AND} lambda=0.3,1,3",
-            f"{_REPLAY} --method vanilla {_RATES_AND} repeats=1,4,16",
+            f"{_PENALISED_REPLAY} --method rwalk+lwf {_TWO_RATES} lambda=0.1,0.3,1",
+            f"{_PENALISED_REPLAY} {_TWO_RATES} lambda=0.3,1,3",
+            f"{_REPLAY} --method vanilla {_TWO_RATES} repeats=1,4,16",
         ],
         "rivals": [
-            f"{_REPLAY} --method builtin --repeats 1 {_RATES_AND} lambda=0.1,0.3,1",
+            f"{_PENALISED_REPLAY} --method builtin {_TWO_RATES} lambda=0.1,0.3,1,3",
             f"{_REPLAY} --method er-ace {_RATES_AND_OPTIMIZERS}",
         ],
         "slim-resnet18": [

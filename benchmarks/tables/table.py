@@ -22,7 +22,6 @@ RECIPE_ROWS = {
             f"{PAPER} --methods builtin --heads multi",
         ],
         "tuned": [
-            "run --exemplars 25 --seeds 10 --method builtin",
             f"{RESNET_SOLVED} --lambda 0.03 --lr 0.001",
             f"{RESNET_REPLAY} --lambda 1 --lr 0.002 --repeats 4",
             f"{RESNET_REPLAY} --method vanilla --lr 0.001 --repeats 16",
@@ -33,7 +32,7 @@ PUBLISHED_PARTS = {
     "mnist": ["paper", "mlp"],
     "digits": ["mlp"],
     "permuted-mnist": ["mlp"],
-    "cifar100": ["paper", "multi", "solved", "exemplars", "tuned"],
+    "cifar100": ["paper", "multi", "solved", "exemplars", "rivals", "tuned"],
 }
 
 
