@@ -63,7 +63,7 @@ SEARCHES = {
         ],
         "slim-resnet18": [
             f"{_RESNET} {KRONECKER} --search lambda=0.01,0.03,0.1",
-            f"{_RESNET} --search lambda=0.3,1,3",
+            f"{_RESNET} --search lambda=0.3,1,3,10,30",
             f"{_RESNET} --solved-head {KRONECKER} --search lambda=0.01,0.03,0.1",
             f"{_RESNET} --exemplars 25 --repeats 1 --search lambda=0.3,1,3",
         ],

@@ -22,6 +22,7 @@ GIVEN = [
     "bf16",
     "solved_head",
 ]
+RESNET = "slim-resnet18"
 UNSET = {"fisher": "", "lambda": 0, "repeats": 0, "optimizer": "", "solved_head": 0}
 each_table = pytest.mark.parametrize(
     "dataset", ["digits", "mnist", "permuted-mnist", "cifar100"]
@@ -34,16 +35,20 @@ def runs(dataset):
     return results
 
 
+def from_the_recipe(config, own=()):
+    """Make the config's row again, keeping only its ``own`` settings."""
+    row = (config[key] for key in ("method", "head", "exemplars", "seed"))
+    options = {key: config.get(key) for key in [*GIVEN, *own]}
+    if config["fisher"] == "kronecker":
+        options.update(fisher="kronecker")
+    return make_config(options, *row).to_json()
+
+
 @each_table
 def test_each_run_has_its_recipes_settings(dataset):
     for config in (run["config"] for run in runs(dataset)):
-        row = (config[key] for key in ("method", "head", "exemplars", "seed"))
-        options = {key: config.get(key) for key in GIVEN}
-        if config["fisher"] == "kronecker":
-            options.update(fisher="kronecker")
-        if config["model"] == "slim-resnet18":  # the recipe's values are the CNN's
-            options.update({key: config[key] for key in ("lambda", "lr", "repeats")})
-        assert make_config(options, *row).to_json() == config
+        own = ["lambda", "lr", "repeats"] if config["model"] == RESNET else []
+        assert from_the_recipe(config, own) == config
 
 
 @each_table
@@ -61,12 +66,14 @@ def trials_of(dataset):
 @each_table
 def test_each_tuned_row_has_the_settings_of_its_best_trial(dataset):
     trials = trials_of(dataset)
-    row = ["method", "head", "exemplars", "fisher", "solved_head"]
+    row = ["model", "method", "head", "exemplars", "fisher", "solved_head"]
     settings = ["lambda", "lr", "repeats", "optimizer"]
     scores = trials.groupby(row + settings, sort=False).average_accuracy.mean()
     best = scores.groupby(level=row, sort=False).max()
     configs = [r["config"] for r in runs(dataset) if r["config"]["recipe"] == "tuned"]
-    searched = [config for config in configs if config["model"] in set(trials.model)]
+    searched = [config for config in configs if config["model"] != RESNET]
+    for trial in trials[trials.model == RESNET].to_dict("records"):
+        searched.append(from_the_recipe(trial))
     assert trials.validation.all() and searched
     assert {config["seed"] for config in configs}.isdisjoint(trials.seed)
     for config in searched:

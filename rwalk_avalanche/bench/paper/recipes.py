@@ -11,7 +11,7 @@ from ..methods import JOINT, METHODS
 from .config import Config
 
 # Each file has settings for "all" rows and the joint reference, then by protocol
-# and method. "other" is for users' own data.
+# and method. Rows under a model's name replace those. "other" is for users' own data.
 TUNED = Path(__file__).parent / "tuned"
 RATES = 1e-4, 0.03  # the range in which to search Adam's learning rate
 
@@ -103,14 +103,9 @@ def _recipe(given: Settings, method: str, head: str, exemplars: int) -> Settings
     rows: dict[str, Settings] = {}
     if given["recipe"] == "tuned":
         tuned = json.loads((TUNED / f"{family}.json").read_bytes())
-        if exemplars or given.get("gaussians"):
-            rows = tuned.get("replay", {})
-        elif family == "permuted-mnist":  # each task has all classes, under any head
-            rows = tuned["single"]
-        elif given.get("solved_head"):  # it trains as a head for each task does
-            rows = {**tuned.get("multi", {}), **tuned.get("solved", {})}
-        else:
-            rows = tuned.get(head, {})
+        for section in tuned, tuned.get(given["model"], {}):
+            for protocol in _tuned_protocols(given, head, exemplars):
+                rows.update(section.get(protocol, {}))
         settings.update(tuned["all"])
         settings.update(rows.get(method, rows.get(kin, {})))
     if (
@@ -122,6 +117,17 @@ def _recipe(given: Settings, method: str, head: str, exemplars: int) -> Settings
     if not given["model"].endswith("cnn"):
         settings.pop("optimizer", None)  # the recipe's choice is for a small CNN
     return settings
+
+
+def _tuned_protocols(given: Settings, head: str, exemplars: int) -> list[str]:
+    """Name the protocols whose tuned rows apply. A later one's replace the earlier."""
+    if exemplars or given.get("gaussians"):
+        return ["replay"]
+    if given["dataset"] == "permuted-mnist":  # each task has all classes
+        return ["single"]
+    if given.get("solved_head"):  # it trains as a head for each task does
+        return ["multi", "solved"]
+    return [head]
 
 
 def reference_config(options: Settings, row: Config) -> Config:
